@@ -1,0 +1,60 @@
+//! What a device must provide. Callers have validated every operand.
+
+use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
+use kukri_ops::LinearOp;
+use std::{any::Any, ops::Range, sync::Arc, time::Duration};
+
+/// Memory of one backend: a tensor's buffer or a packed weight. Only that backend looks inside.
+#[derive(Clone)]
+pub(crate) struct Storage(Arc<dyn Any + Send + Sync>);
+
+impl Storage {
+    pub fn new(inner: impl Any + Send + Sync) -> Storage {
+        Storage(Arc::new(inner))
+    }
+
+    pub fn get<T: Any>(&self) -> &T {
+        self.0.downcast_ref().expect("operands are checked to be on one device")
+    }
+
+    pub fn is(&self, other: &Storage) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+/// The memory behind the views of a [`LinearOp`].
+///
+/// Y may share a buffer with the others, but overlaps only the residual, and then element for element.
+pub(crate) struct LinearOperands<'a> {
+    pub weight: &'a Storage,
+    pub x: &'a Storage,
+    pub bias: Option<&'a Storage>,
+    pub residual: Option<&'a Storage>,
+    pub y: &'a Storage,
+}
+
+pub(crate) trait Backend: Any + Send + Sync {
+    fn id(&self) -> DeviceId;
+    fn info(&self) -> Result<DeviceInfo>;
+
+    /// A buffer whose contents the caller will overwrite.
+    fn allocate(&self, bytes: usize) -> Result<Storage>;
+    /// Fills a buffer with zeros.
+    fn clear(&self, buffer: &Storage) -> Result<()>;
+    fn upload(&self, bytes: &[u8]) -> Result<Storage>;
+    fn download(&self, buffer: &Storage, bytes: Range<usize>) -> Result<Vec<u8>>;
+
+    /// Copies a matrix into the layout that this backend's kernels read.
+    fn pack(&self, matrix: &Matrix) -> Result<Storage>;
+    /// The bytes that [`Backend::pack`] was given.
+    fn unpack(&self, weight: &Storage) -> Result<Vec<u8>>;
+    /// Writes the weight's N x K exact values to a buffer, as f32.
+    fn dequantize(&self, weight: &Storage, out: &Storage) -> Result<()>;
+    /// M and N are at least one.
+    fn linear(&self, op: &LinearOp, operands: &LinearOperands) -> Result<()>;
+
+    fn synchronize(&self) -> Result<()>;
+    /// See [`crate::Device::time`].
+    fn time(&self, samples: usize, work: &mut dyn FnMut() -> Result<()>) -> Result<Vec<Duration>>;
+    fn measure_ceilings(&self) -> Result<Ceilings>;
+}

@@ -1,0 +1,123 @@
+//! A place where tensors live and products run.
+
+use crate::backend::Backend;
+use crate::{Error, Result, cpu, cuda};
+use std::{fmt, str::FromStr, sync::Arc, time::Duration};
+
+/// The name of a device: `cpu`, or `cuda:0`, which may be written `cuda`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceId {
+    Cpu,
+    Cuda(usize),
+}
+
+/// What a device is and what it can run.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    pub id: DeviceId,
+    pub name: String,
+    /// CUDA's major and minor version of the architecture.
+    pub compute_capability: Option<(u32, u32)>,
+    /// Multiprocessors on a GPU, threads on the CPU.
+    pub processors: usize,
+    pub memory_bytes: u64,
+    /// The last-level cache, which a benchmark's weights must overflow to be cold.
+    pub cache_bytes: u64,
+    /// The families of kernels that apply.
+    pub kernels: Vec<&'static str>,
+}
+
+/// The most that a device was measured to do.
+#[derive(Clone, Copy, Debug)]
+pub struct Ceilings {
+    /// Reading memory far larger than the cache.
+    pub bytes_per_second: f64,
+    /// In the arithmetic that [`crate::Precision::Fast`] uses; a multiply-add counts as two.
+    pub operations_per_second: f64,
+}
+
+/// A handle to the CPU or to one GPU. Clones are cheap, and share one ordered queue of work.
+#[derive(Clone)]
+pub struct Device(pub(crate) Arc<dyn Backend>);
+
+impl Device {
+    pub fn cpu() -> Device {
+        Device(Arc::new(cpu::Cpu::new()))
+    }
+
+    pub fn cuda(index: usize) -> Result<Device> {
+        cuda::open(index)
+    }
+
+    pub fn open(id: DeviceId) -> Result<Device> {
+        match id {
+            DeviceId::Cpu => Ok(Device::cpu()),
+            DeviceId::Cuda(index) => Device::cuda(index),
+        }
+    }
+
+    /// Every device of this machine: the GPUs, then the CPU. A broken driver is an error.
+    pub fn list() -> Result<Vec<DeviceId>> {
+        Ok((0..cuda::device_count()?).map(DeviceId::Cuda).chain([DeviceId::Cpu]).collect())
+    }
+
+    /// The first GPU, or the CPU where there is none. A GPU that cannot be used is an error.
+    pub fn best() -> Result<Device> {
+        Device::open(Device::list()?[0])
+    }
+
+    pub fn id(&self) -> DeviceId {
+        self.0.id()
+    }
+
+    pub fn info(&self) -> Result<DeviceInfo> {
+        self.0.info()
+    }
+
+    /// Waits for all queued work.
+    pub fn synchronize(&self) -> Result<()> {
+        self.0.synchronize()
+    }
+
+    /// Runs `work` `samples` times back to back and returns the device's time for each.
+    ///
+    /// On CUDA it is captured once and replayed as a graph, so it may queue products but not move data.
+    pub fn time(&self, samples: usize, mut work: impl FnMut() -> Result<()>) -> Result<Vec<Duration>> {
+        self.0.time(samples, &mut work)
+    }
+
+    /// Measures the memory bandwidth and the arithmetic rate, in under a second.
+    pub fn measure_ceilings(&self) -> Result<Ceilings> {
+        self.0.measure_ceilings()
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({})", self.id())
+    }
+}
+
+impl fmt::Display for DeviceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            DeviceId::Cpu => f.pad("cpu"),
+            DeviceId::Cuda(index) => f.pad(&format!("cuda:{index}")),
+        }
+    }
+}
+
+impl FromStr for DeviceId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<DeviceId> {
+        match text.to_ascii_lowercase().as_str() {
+            "cpu" => Some(DeviceId::Cpu),
+            "cuda" => Some(DeviceId::Cuda(0)),
+            other => other.strip_prefix("cuda:").and_then(|index| index.parse().ok()).map(DeviceId::Cuda),
+        }
+        .ok_or_else(|| Error::UnknownDevice(text.to_owned()))
+    }
+}

@@ -1,0 +1,27 @@
+//! The errors of the public API.
+
+use crate::DeviceId;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Each message is one line that names the cause and the cure.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error(transparent)]
+    Format(#[from] kukri_formats::Error),
+    #[error(transparent)]
+    Operand(#[from] kukri_ops::Error),
+    #[error(transparent)]
+    Cuda(#[from] crate::cuda::Error),
+    #[error("unknown device {0:?}: use cpu, cuda or cuda:INDEX")]
+    UnknownDevice(String),
+    #[error("{operand} is on {actual} but the weight is on {expected}: create them on the same device")]
+    WrongDevice { operand: &'static str, actual: DeviceId, expected: DeviceId },
+    #[error("shape {shape:?} takes {expected} bytes, not {actual}: check the shape and the type")]
+    DataLength { shape: Vec<usize>, expected: usize, actual: usize },
+    #[error("the output overlaps {0}: write to another tensor")]
+    Aliased(&'static str),
+    #[error("{device} has too little free memory for {} MiB more: close other programs, or use smaller weights or fewer tokens", bytes.div_ceil(1 << 20))]
+    OutOfMemory { device: DeviceId, bytes: usize },
+}

@@ -1,0 +1,32 @@
+//! Quantized matrix products for LLM inference, on CUDA and the CPU.
+//!
+//! ```
+//! use kukri::{DType, Device, Format, Matrix, Tensor, Weight, linear};
+//!
+//! let device = Device::best()?;
+//! let weight = Weight::new(&device, &Matrix::random(Format::Q4_K, 64, 256, 0)?)?;
+//! let x = Tensor::from_f32(&device, &[0.5; 3 * 256], &[3, 256], DType::Bf16)?;
+//! let y = linear(&x, &weight)?;
+//! assert_eq!(y.shape(), [3, 64]);
+//! # Ok::<(), kukri::Error>(())
+//! ```
+
+mod backend;
+mod cpu;
+pub mod cuda;
+mod device;
+mod error;
+mod linear;
+mod tensor;
+mod weight;
+
+pub use kukri_formats as formats;
+pub use kukri_ops as ops;
+
+pub use device::{Ceilings, Device, DeviceId, DeviceInfo};
+pub use error::{Error, Result};
+pub use formats::{DType, Format, Matrix};
+pub use linear::{Linear, linear};
+pub use ops::{Activation, Precision};
+pub use tensor::Tensor;
+pub use weight::Weight;

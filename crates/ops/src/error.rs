@@ -1,0 +1,19 @@
+//! Why an operation cannot take its operands.
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Each message is one line that names the cause and the cure.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("shape mismatch: {operand} is {actual:?} but the {rows} x {columns} weight needs {expected:?}; check the operands' order and layout")]
+    Shape { operand: &'static str, actual: Vec<usize>, expected: Vec<usize>, rows: usize, columns: usize },
+    #[error("the leading axes of {operand} (shape {shape:?}, strides {strides:?}) do not merge into one: pass one matrix at a time")]
+    Unmergeable { operand: &'static str, shape: Vec<usize>, strides: Vec<usize> },
+    #[error("the output's strides {0:?} make its elements overlap: give it a row-major or column-major layout")]
+    OverlappingOutput(Vec<usize>),
+    #[error("{what} is {extent}, above the limit of {limit}: split the operation")]
+    TooLarge { what: &'static str, extent: usize, limit: usize },
+    #[error("invalid view: {0}")]
+    View(String),
+}

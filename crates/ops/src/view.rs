@@ -1,0 +1,144 @@
+//! Where a tensor's elements lie in a buffer.
+
+use crate::{Error, Result};
+use kukri_formats::DType;
+use std::ops::Range;
+
+/// A strided array. Strides and the offset count elements; its size in bytes never overflows.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct View {
+    dtype: DType,
+    shape: Vec<usize>,
+    strides: Vec<usize>,
+    offset: usize,
+}
+
+/// A view with exactly two axes, as kernels take it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct View2 {
+    pub dtype: DType,
+    pub rows: usize,
+    pub columns: usize,
+    pub row_stride: usize,
+    pub column_stride: usize,
+    pub offset: usize,
+}
+
+impl View {
+    pub fn new(dtype: DType, shape: &[usize], strides: &[usize], offset: usize) -> Result<View> {
+        if shape.len() != strides.len() {
+            return Err(Error::View(format!("shape {shape:?} needs one stride for each axis, not {strides:?}")));
+        }
+        let count = shape.iter().try_fold(1usize, |count, &len| count.checked_mul(len.max(1)));
+        let mut axes = shape.iter().zip(strides);
+        let last = axes.try_fold(offset, |last, (&len, &stride)| last.checked_add(len.checked_mul(stride)?));
+        let addressable = |elements: Option<usize>| elements.is_some_and(|n| n < isize::MAX as usize / dtype.size());
+        if !addressable(count) || !addressable(last) {
+            return Err(Error::View(format!("shape {shape:?} with strides {strides:?} exceeds the address space; check them")));
+        }
+        Ok(View { dtype, shape: shape.to_vec(), strides: strides.to_vec(), offset })
+    }
+
+    /// A row-major array with no gaps.
+    pub fn contiguous(dtype: DType, shape: &[usize]) -> Result<View> {
+        let mut strides = vec![1usize; shape.len()];
+        for axis in (1..shape.len()).rev() {
+            strides[axis - 1] = strides[axis].saturating_mul(shape[axis]);
+        }
+        View::new(dtype, shape, &strides, 0)
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    pub fn strides(&self) -> &[usize] {
+        &self.strides
+    }
+
+    pub fn offset(&self) -> usize {
+        self.offset
+    }
+
+    pub fn element_count(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The bytes from the first element to the last; empty if there is no element.
+    pub fn byte_span(&self) -> Range<usize> {
+        if self.element_count() == 0 {
+            return 0..0;
+        }
+        let reach: usize = self.shape.iter().zip(&self.strides).map(|(len, stride)| (len - 1) * stride).sum();
+        self.offset * self.dtype.size()..(self.offset + reach + 1) * self.dtype.size()
+    }
+
+    /// The position in the buffer of the `index`-th element in row-major order.
+    pub fn position(&self, mut index: usize) -> usize {
+        let mut position = self.offset;
+        for (len, stride) in self.shape.iter().zip(&self.strides).rev() {
+            position += index % len * stride;
+            index /= len;
+        }
+        position
+    }
+
+    /// Keeps `range` of one axis.
+    pub fn narrow(&self, axis: usize, range: Range<usize>) -> Result<View> {
+        if self.shape.get(axis).is_none_or(|&len| range.start > range.end || range.end > len) {
+            return Err(Error::View(format!("{range:?} of axis {axis} lies outside shape {:?}; check the range", self.shape)));
+        }
+        let mut view = self.clone();
+        view.shape[axis] = range.len();
+        view.offset += range.start * self.strides[axis];
+        Ok(view)
+    }
+
+    /// Swaps two axes.
+    pub fn transpose(&self, a: usize, b: usize) -> Result<View> {
+        if a.max(b) >= self.shape.len() {
+            return Err(Error::View(format!("shape {:?} has no axis {}; axes count from 0", self.shape, a.max(b))));
+        }
+        let mut view = self.clone();
+        view.shape.swap(a, b);
+        view.strides.swap(a, b);
+        Ok(view)
+    }
+
+    /// Merges all axes but the last into rows. `operand` names the view in the error.
+    pub(crate) fn merged(&self, operand: &'static str) -> Result<View2> {
+        let mut axes = self.shape.iter().copied().zip(self.strides.iter().copied()).rev();
+        let (columns, column_stride) = axes.next().unwrap_or((1, 1));
+        let (mut rows, mut row_stride) = (1, columns * column_stride);
+        for (len, stride) in axes.filter(|&(len, _)| len != 1) {
+            if rows == 1 {
+                row_stride = stride;
+            } else if stride != rows * row_stride && self.element_count() > 0 {
+                return Err(Error::Unmergeable { operand, shape: self.shape.clone(), strides: self.strides.clone() });
+            }
+            rows *= len;
+        }
+        Ok(View2 { dtype: self.dtype, rows, columns, row_stride, column_stride, offset: self.offset })
+    }
+}
+
+impl View2 {
+    /// Where an element starts in its buffer, in bytes.
+    #[inline]
+    pub fn byte(&self, row: usize, column: usize) -> usize {
+        (self.offset + row * self.row_stride + column * self.column_stride) * self.dtype.size()
+    }
+
+    /// Whether the rows, or else the columns, each take their own stretch of the buffer.
+    pub(crate) fn is_disjoint(&self) -> bool {
+        let nested = |(inner_len, inner_stride): (usize, usize), (outer_len, outer_stride): (usize, usize)| {
+            (inner_len == 1 || inner_stride > 0) && (outer_len == 1 || outer_stride > (inner_len - 1) * inner_stride)
+        };
+        let (rows, columns) = ((self.rows, self.row_stride), (self.columns, self.column_stride));
+        self.rows * self.columns == 0 || nested(columns, rows) || nested(rows, columns)
+    }
+}
