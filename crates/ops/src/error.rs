@@ -6,9 +6,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    #[error("shape mismatch: {operand} is {actual:?} but the {rows} x {columns} weight needs {expected:?}; check the operands' order and layout")]
+    #[error(
+        "shape mismatch: {operand} is {actual:?} but the {rows} x {columns} weight needs {expected:?}; check the operands' order and layout"
+    )]
     Shape { operand: &'static str, actual: Vec<usize>, expected: Vec<usize>, rows: usize, columns: usize },
-    #[error("the leading axes of {operand} (shape {shape:?}, strides {strides:?}) do not merge into one: pass one matrix at a time")]
+    #[error(
+        "the leading axes of {operand} (shape {shape:?}, strides {strides:?}) do not merge into one: pass one matrix at a time"
+    )]
     Unmergeable { operand: &'static str, shape: Vec<usize>, strides: Vec<usize> },
     #[error("the output's strides {0:?} make its elements overlap: give it a row-major or column-major layout")]
     OverlappingOutput(Vec<usize>),

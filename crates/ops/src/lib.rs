@@ -1,7 +1,8 @@
-//! The vocabulary that every backend shares: tensor views, operations and their validation.
+//! The vocabulary that every backend shares: tensor views, operations, their validation and their f64 reference.
 
 mod error;
 mod linear;
+pub mod reference;
 mod view;
 
 pub use error::{Error, Result};

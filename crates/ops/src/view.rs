@@ -34,7 +34,9 @@ impl View {
         let last = axes.try_fold(offset, |last, (&len, &stride)| last.checked_add(len.checked_mul(stride)?));
         let addressable = |elements: Option<usize>| elements.is_some_and(|n| n < isize::MAX as usize / dtype.size());
         if !addressable(count) || !addressable(last) {
-            return Err(Error::View(format!("shape {shape:?} with strides {strides:?} exceeds the address space; check them")));
+            return Err(Error::View(format!(
+                "shape {shape:?} with strides {strides:?} exceeds the address space; check them"
+            )));
         }
         Ok(View { dtype, shape: shape.to_vec(), strides: strides.to_vec(), offset })
     }
@@ -90,7 +92,10 @@ impl View {
     /// Keeps `range` of one axis.
     pub fn narrow(&self, axis: usize, range: Range<usize>) -> Result<View> {
         if self.shape.get(axis).is_none_or(|&len| range.start > range.end || range.end > len) {
-            return Err(Error::View(format!("{range:?} of axis {axis} lies outside shape {:?}; check the range", self.shape)));
+            return Err(Error::View(format!(
+                "{range:?} of axis {axis} lies outside shape {:?}; check the range",
+                self.shape
+            )));
         }
         let mut view = self.clone();
         view.shape[axis] = range.len();

@@ -1,0 +1,60 @@
+//! From finished sums to the output: bias, activation, residual and rounding.
+
+use super::memory::{Buffer, Grid};
+use super::pool::Turn;
+use crate::Activation;
+use crate::backend::{LinearOperands, Storage};
+use kukri_ops::{LinearOp, View2};
+
+/// The most outputs of a token that one call finishes.
+pub const MAX_OUTPUTS: usize = 64;
+
+pub struct Epilogue<'a> {
+    bias: Option<Grid<'a>>,
+    activation: Option<Activation>,
+    residual: Option<Grid<'a>>,
+    y: Grid<'a>,
+}
+
+impl<'a> Epilogue<'a> {
+    pub fn new(op: &LinearOp, operands: &LinearOperands<'a>, turn: &'a Turn) -> Self {
+        let grid = |(storage, view): (&'a Storage, View2)| storage.get::<Buffer>().grid(view, turn);
+        Epilogue {
+            bias: operands.bias.zip(op.bias).map(grid),
+            activation: op.options.activation,
+            residual: operands.residual.zip(op.residual).map(grid),
+            y: grid((operands.y, op.y)),
+        }
+    }
+
+    /// Writes one token's outputs from `first_output` on.
+    ///
+    /// # Safety
+    /// No other thread may finish the same outputs of this token.
+    pub unsafe fn finish(&self, token: usize, first_output: usize, sums: &mut [f32]) {
+        let add = |grid: &Grid, row, sums: &mut [f32]| {
+            let terms = &mut [0.0; MAX_OUTPUTS][..sums.len()];
+            grid.read(row, first_output, terms);
+            sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += *term);
+        };
+        if let Some(bias) = &self.bias {
+            add(bias, 0, sums);
+        }
+        if let Some(activation) = self.activation {
+            activate(activation, sums);
+        }
+        if let Some(residual) = &self.residual {
+            add(residual, token, sums);
+        }
+        // SAFETY: validation leaves each element of Y overlapping nothing but its own residual, which was read above.
+        unsafe { self.y.write(token, first_output, sums) }
+    }
+}
+
+fn activate(activation: Activation, values: &mut [f32]) {
+    match activation.sigmoid_gate() {
+        // Not `max`, which would hide a NaN.
+        None => values.iter_mut().for_each(|x| *x = if *x < 0.0 { 0.0 } else { *x }),
+        Some((a, b)) => values.iter_mut().for_each(|x| *x /= 1.0 + (-*x * (a + b * *x * *x)).exp()),
+    }
+}
