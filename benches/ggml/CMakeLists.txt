@@ -1,0 +1,32 @@
+# ggml's own build, cut to the CUDA sources that MUL_MAT needs, which spares most of its time.
+cmake_minimum_required(VERSION 3.24)
+project(ggml_matmul C CXX)
+
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${OUTPUT_DIR})
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${OUTPUT_DIR})
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN")
+set(BUILD_SHARED_LIBS ON CACHE BOOL "")
+set(GGML_BACKEND_DL ON CACHE BOOL "")
+set(GGML_NATIVE OFF CACHE BOOL "")
+set(GGML_OPENMP OFF CACHE BOOL "")
+set(GGML_CUDA ON CACHE BOOL "")
+set(GGML_CUDA_GRAPHS ON CACHE BOOL "llama.cpp's default")
+set(GGML_CUDA_NCCL OFF CACHE BOOL "")
+set(GGML_CUDA_COMPRESSION_MODE none CACHE STRING "")
+set(CMAKE_CUDA_ARCHITECTURES 90-real CACHE STRING "")
+
+# NVIDIA's wheels have no stub of the driver; ggml_matmul loads the real one.
+add_library(CUDA::cuda_driver INTERFACE IMPORTED)
+add_subdirectory(${GGML_DIR} ggml EXCLUDE_FROM_ALL)
+
+get_target_property(sources ggml-cuda SOURCES)
+list(FILTER sources INCLUDE REGEX
+     "/(ggml-cuda|fwht|mmf|mmvf|mmvq|mmq|quantize|mmq-instance-(q4_0|q8_0|q4_k|q6_k))\\.cu$")
+set_target_properties(ggml-cuda PROPERTIES SOURCES "${sources}")
+target_link_options(ggml-cuda PRIVATE -s LINKER:-z,lazy)
+
+add_executable(ggml_matmul matmul.cpp)
+target_compile_features(ggml_matmul PRIVATE cxx_std_17)
+target_link_libraries(ggml_matmul PRIVATE ggml-base ${CMAKE_DL_LIBS})
+add_dependencies(ggml_matmul ggml-cuda)

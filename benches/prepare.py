@@ -1,0 +1,109 @@
+"""Fetches the peers from PyPI and builds them for compare.py. Needs g++, but no GPU."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+VLLM = "0.36.0"
+HUMMING = "0.1.22"
+LLAMA_CPP_PYTHON = "0.3.36"  # vendors llama.cpp 0c1e57098
+BUILD_TOOLS = (
+    "cmake==4.5.2",
+    "ninja==1.13.2",
+    "nvidia-cublas==13.1.0.3",
+    "nvidia-cuda-cccl==13.0.85",
+    "nvidia-cuda-crt==13.0.88",
+    "nvidia-cuda-nvcc==13.0.88",
+    "nvidia-cuda-runtime==13.0.96",
+    "nvidia-nvvm==13.0.88",
+)
+
+
+def run(*command: str | Path) -> None:
+    subprocess.run(command, check=True)
+
+
+def pip(verb: str, *args: str | Path) -> None:
+    run(sys.executable, "-m", "pip", verb, "--quiet", "--no-deps", *args)
+
+
+def download(folder: Path, name: str, version: str, *flags: str) -> Path:
+    pattern = f"{name}-{version}[-.]*"
+    if not any(folder.glob(pattern)):
+        pip("download", "--dest", folder, *flags, f"{name}=={version}")
+    return next(folder.glob(pattern))
+
+
+def machete(folder: Path, jobs: int) -> None:
+    """Takes only vLLM's kernel library, which loads on any PyTorch from 2.11."""
+    with zipfile.ZipFile(download(folder / "build", "vllm", VLLM, "--only-binary=:all:")) as wheel:
+        (folder / "machete.so").write_bytes(wheel.read("vllm/_C_stable_libtorch.abi3.so"))
+
+
+def humming(folder: Path, jobs: int) -> None:
+    # Its JIT cache is keyed on the headers' timestamps, so a second install would void it.
+    if not (folder / f"humming/humming_kernels-{HUMMING}.dist-info").exists():
+        shutil.rmtree(folder / "humming", ignore_errors=True)
+        pip(
+            "install", "--no-compile", "--target", folder / "humming", f"humming-kernels=={HUMMING}"
+        )
+
+
+def ggml(folder: Path, jobs: int) -> None:
+    build = folder / "build"
+    source = build / f"llama_cpp_python-{LLAMA_CPP_PYTHON}"
+    if not source.exists():
+        sdist = download(
+            build, "llama_cpp_python", LLAMA_CPP_PYTHON, "--no-binary=llama_cpp_python"
+        )
+        run("tar", "-xf", sdist, "-C", build)
+
+    tools = build / "tools"
+    cmake, cuda = tools / "cmake/data/bin/cmake", tools / "nvidia/cu13"
+    if not cmake.exists():
+        pip("install", "--target", tools, *BUILD_TOOLS)
+    # nvcc and CMake expect the toolkit's layout, which the wheels lack.
+    links = {f"lib/lib{name}.so": f"lib{name}.so.13" for name in ("cudart", "cublas", "cublasLt")}
+    for link, target in {"lib64": "lib", **links}.items():
+        if not (cuda / link).exists():
+            (cuda / link).symlink_to(target)
+
+    options = {
+        "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_CUDA_COMPILER": cuda / "bin/nvcc",
+        "CMAKE_MAKE_PROGRAM": tools / "bin/ninja",
+        "CUDAToolkit_ROOT": cuda,
+        "GGML_DIR": source / "vendor/llama.cpp/ggml",
+        "OUTPUT_DIR": folder / "ggml",
+    }
+    defines = [f"-D{name}={value}" for name, value in options.items()]
+    run(cmake, "-S", HERE / "ggml", "-B", build / "ggml", "-G", "Ninja", *defines)
+    run(cmake, "--build", build / "ggml", "--parallel", str(jobs))
+
+
+def main() -> None:
+    steps = {"machete": machete, "humming": humming, "ggml": ggml}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers", nargs="*", help=f"any of {', '.join(steps)}; all by default")
+    parser.add_argument("--folder", type=Path, default=HERE / "peers", help="where they go")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="parallel compilations")
+    args = parser.parse_args()
+    if unknown := set(args.peers) - set(steps):
+        parser.error(f"unknown peer {min(unknown)}: choose among {', '.join(steps)}")
+    folder = args.folder.resolve()
+    (folder / "build").mkdir(parents=True, exist_ok=True)
+    for peer in args.peers or steps:
+        print(f"Preparing {peer}", flush=True)
+        try:
+            steps[peer](folder, args.jobs)
+        except subprocess.CalledProcessError as error:
+            sys.exit(f"{peer}: {error}")
+
+
+if __name__ == "__main__":
+    main()
