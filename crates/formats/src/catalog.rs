@@ -56,9 +56,9 @@ impl Format {
         let modes = [Int4Mode::Plain, Int4Mode::Scaled, Int4Mode::Affine];
         let groups = [Group::Of32, Group::Of64, Group::Of128, Group::Row];
         let int4 = modes.into_iter().flat_map(move |mode| {
-            groups.into_iter().flat_map(move |group| {
-                DType::ALL.map(|scales| Format::Int4(Int4 { mode, group, scales }))
-            })
+            groups
+                .into_iter()
+                .flat_map(move |group| DType::ALL.map(|scales| Format::Int4(Int4 { mode, group, scales })))
         });
         Format::GGML.into_iter().chain(int4)
     }
@@ -115,11 +115,7 @@ const Q8_0: Description = Description {
     block_len: 32,
     block_bytes: 34,
     row_header_bytes: 0,
-    code: Integer {
-        every: 1,
-        parts: &[Part { bits: 8, at: |i| bit(2 + i, 0) }],
-        coding: Coding::TwosComplement,
-    },
+    code: Integer { every: 1, parts: &[Part { bits: 8, at: |i| bit(2 + i, 0) }], coding: Coding::TwosComplement },
     scale: Some(f16_at(0)),
     offset: None,
 };
@@ -181,6 +177,13 @@ const Q6_K: Description = Description {
 /// Nibbles in their natural order, `START` bytes into the block.
 const fn nibbles<const START: u32>() -> &'static [Part] {
     &[Part { bits: 4, at: |i| bit(START, 4 * i) }]
+}
+
+/// Mode 1 in groups of 128, with f16 scales.
+impl Default for Int4 {
+    fn default() -> Int4 {
+        Int4 { mode: Int4Mode::Scaled, group: Group::Of128, scales: DType::F16 }
+    }
 }
 
 impl Int4 {

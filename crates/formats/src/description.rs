@@ -126,6 +126,18 @@ impl Integer {
         });
         (stored ^ self.flip()) as i32 - self.zero() as i32
     }
+
+    /// Stores `value`, which must be in range, as the block's `index`-th integer.
+    #[inline]
+    pub fn write(&self, block: &mut [u8], index: u32, value: i32) {
+        let mut stored = (value + self.zero() as i32) as u32 ^ self.flip();
+        for part in self.parts {
+            let (at, mask) = ((part.at)(index), (1 << part.bits) - 1);
+            let byte = &mut block[at as usize / 8];
+            *byte = (u32::from(*byte) & !(mask << (at % 8)) | (stored & mask) << (at % 8)) as u8;
+            stored >>= part.bits;
+        }
+    }
 }
 
 impl Float {
@@ -136,6 +148,15 @@ impl Float {
             Home::RowHeader => row_header,
         };
         self.dtype.read(&home[self.byte as usize..])
+    }
+
+    #[inline]
+    pub fn write(&self, row_header: &mut [u8], block: &mut [u8], value: f32) {
+        let home = match self.home {
+            Home::Block => block,
+            Home::RowHeader => row_header,
+        };
+        self.dtype.write(value, &mut home[self.byte as usize..]);
     }
 }
 

@@ -41,6 +41,14 @@ impl DType {
             DType::F32 => bytes[..4].copy_from_slice(&value.to_le_bytes()),
         }
     }
+
+    /// The nearest value that this type holds.
+    #[inline]
+    pub fn round(self, value: f32) -> f32 {
+        let mut bytes = [0; 4];
+        self.write(value, &mut bytes);
+        self.read(&bytes)
+    }
 }
 
 impl fmt::Display for DType {

@@ -1,12 +1,16 @@
 //! What the bytes mean: weight formats, quantizers and checkpoint readers. Nothing here needs a device.
 
 mod catalog;
+pub mod checkpoint;
 pub mod description;
 mod dtype;
 mod error;
 mod matrix;
+mod names;
+mod quantize;
 
 pub use catalog::{Format, Group, Int4, Int4Mode};
+pub use checkpoint::Checkpoint;
 pub use dtype::DType;
-pub use error::{Error, Result};
+pub use error::{Error, FileProblem, Result};
 pub use matrix::Matrix;

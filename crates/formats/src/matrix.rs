@@ -27,6 +27,14 @@ impl Format {
             .and_then(|bytes| bytes.checked_add(description.row_header_bytes as usize))
             .ok_or(Error::Columns { format: self, block, columns })
     }
+
+    /// Zeroed bytes for a matrix, and the bytes in one row.
+    pub(crate) fn zeroed(self, rows: usize, columns: usize) -> Result<(Vec<u8>, usize)> {
+        let row_bytes = self.row_bytes(columns)?;
+        // `vec!` gets its zeros from the system for free but aborts on failure, so ask first.
+        let len = rows.checked_mul(row_bytes).filter(|&len| Vec::<u8>::new().try_reserve_exact(len).is_ok());
+        Ok((vec![0; len.ok_or(Error::OutOfMemory { format: self, rows, columns })?], row_bytes))
+    }
 }
 
 impl<'a> Matrix<'a> {
@@ -42,10 +50,10 @@ impl<'a> Matrix<'a> {
     /// Random codes, with scales and offsets that make weights of a trained model's size.
     pub fn random(format: Format, rows: usize, columns: usize, seed: u64) -> Result<Self> {
         const LARGEST_WEIGHT: f32 = 0.05;
-        let (description, row_bytes) = (format.description(), format.row_bytes(columns)?);
+        let description = format.description();
         let code_magnitude = description.code.magnitude() as f32;
         let factors = [(description.scale, code_magnitude), (description.offset, 2.0)];
-        let mut bytes = vec![0; rows * row_bytes];
+        let (mut bytes, row_bytes) = format.zeroed(rows, columns)?;
         bytes.par_chunks_mut(row_bytes).enumerate().for_each(|(index, row)| {
             let mut rng = SmallRng::seed_from_u64(seed.rotate_left(32) ^ index as u64);
             rng.fill_bytes(row);
