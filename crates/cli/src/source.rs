@@ -1,0 +1,64 @@
+//! Where a checkpoint comes from: a path, or the Hugging Face hub.
+
+use anyhow::{Result, anyhow, ensure};
+use hf_hub::{HFClientSync, HFResult};
+use kukri::formats::Checkpoint;
+use std::path::{Path, PathBuf};
+
+pub fn open(source: &Path) -> Result<Checkpoint> {
+    let Some(id) = HubId::parse(source) else { return Ok(Checkpoint::open(source)?) };
+    let path = id.download().map_err(|error| {
+        anyhow!("{source:?} is no path here, and the hub says \"{error}\": check the name, the network and HF_TOKEN")
+    })?;
+    ensure!(path.exists(), "the hub has no such weights in {source:?}: name a file of it, as OWNER/NAME:FILE.gguf");
+    Ok(Checkpoint::open(path)?)
+}
+
+/// `OWNER/NAME`, for a repository's safetensors, or `OWNER/NAME:FILE`.
+#[derive(Debug, PartialEq)]
+struct HubId<'a> {
+    owner: &'a str,
+    name: &'a str,
+    file: Option<&'a str>,
+}
+
+impl HubId<'_> {
+    /// What looks like a mistyped path is not sent to the hub.
+    fn parse(source: &Path) -> Option<HubId<'_>> {
+        let text = source.to_str()?;
+        let (repository, file) = text.split_once(':').map_or((text, None), |(start, file)| (start, Some(file)));
+        let (owner, name) = repository.split_once('/')?;
+        let is_name = |part: &str| {
+            part.starts_with(char::is_alphanumeric)
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        };
+        let is_local = Path::new(owner).exists() || name.ends_with(".gguf") || name.ends_with(".safetensors");
+        (is_name(owner) && is_name(name) && !is_local).then_some(HubId { owner, name, file })
+    }
+
+    /// Fills the hub's usual cache and returns the file or folder there.
+    fn download(&self) -> HFResult<PathBuf> {
+        let (wanted, unwanted) = match self.file {
+            Some(file) => (vec![file.replace("-00001-of-", "-*-of-")], vec![]),
+            None => (vec!["*.safetensors".into(), "*.safetensors.index.json".into()], vec!["*/*".into()]),
+        };
+        let repository = HFClientSync::new()?.model(self.owner, self.name);
+        let folder = repository.snapshot_download().allow_patterns(wanted).ignore_patterns(unwanted).send()?;
+        Ok(folder.join(self.file.unwrap_or_default()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_hub_ids_go_to_the_hub() {
+        let parse = |text| HubId::parse(Path::new(text));
+        assert_eq!(parse("Qwen/Qwen2.5-7B"), Some(HubId { owner: "Qwen", name: "Qwen2.5-7B", file: None }));
+        assert_eq!(parse("a/b:q4/m.gguf"), Some(HubId { owner: "a", name: "b", file: Some("q4/m.gguf") }));
+        for path in ["model", "models/typo.gguf", "a/b/c", "/a/b", "./a", "../a", "my models/a", "src/typo"] {
+            assert_eq!(parse(path), None, "{path}");
+        }
+    }
+}
