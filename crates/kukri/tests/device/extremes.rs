@@ -1,0 +1,125 @@
+//! Values that overflow, underflow or cancel in a careless kernel.
+
+use crate::case::{Case, FEW_AND_MANY, FORMATS, INT4, INT4_AFFINE, all, assert_same_bits, check_all, label};
+use crate::{Outcome, Suite};
+use kukri::formats::description::Home;
+use kukri::ops::reference::Inputs;
+use kukri::{DType, Device, Format, Matrix, Tensor, Weight, linear};
+
+type Values = fn(f32, usize) -> f32;
+
+/// These need the exponent of bf16 or f32.
+const MAGNITUDES: [(&str, Values); 4] = [
+    ("1e5", |normal, _| 1e5 * normal),
+    ("1e15", |normal, _| 1e15 * normal.clamp(-4.0, 4.0) / 4.0),
+    ("1e-12", |normal, _| 1e-12 * normal),
+    ("rising_along_k", |normal, column| normal * 10f32.powi(column as i32 / 256 * 6 - 6)),
+];
+
+/// A kernel that adds a bias to the codes and takes it off afterwards loses most where activations share a sign.
+const PATTERNS: [(&str, Values, Inputs); 4] = [
+    ("all_positive", |normal, _| normal.abs(), Inputs::Gaussian),
+    ("constant", |_, _| 0.7, Inputs::Gaussian),
+    ("zero", |_, _| 0.0, Inputs::Gaussian),
+    ("outlier_channels", |normal, column| if column % 509 == 7 { 100.0 * normal } else { normal }, Inputs::Outliers),
+];
+
+pub fn register(suite: &mut Suite) {
+    for format in FORMATS {
+        let name = label(format);
+        for (magnitude, values) in MAGNITUDES {
+            let cases = cases(format, &[DType::Bf16, DType::F32], move |case| Case { values, ..case });
+            suite.add(format!("extremes::{magnitude}::{name}"), move |device| check_all(device, cases.clone()));
+        }
+        for (pattern, values, inputs) in PATTERNS {
+            let cases = cases(format, &DType::ALL, move |case| Case { values, inputs, ..case.shape(96, 4096) });
+            suite.add(format!("extremes::{pattern}::{name}"), move |device| check_all(device, cases.clone()));
+        }
+        if let Some(scale) = format.description().scale {
+            let [tiny, huge] = if scale.float.dtype == DType::F16 { [1e-6, 6e4] } else { [1e-12, 1e12] };
+            for (size, largest) in [("tiny", tiny), ("huge", huge)] {
+                let cases = cases(format, &[DType::Bf16, DType::F32], |case| case);
+                suite.add(format!("extremes::{size}_scales::{name}"), move |device| {
+                    all(cases.iter().map(|case| case.check_with(device, &rescaled(&case.matrix()?, largest)?)))
+                });
+            }
+        }
+    }
+
+    let around_a_tile =
+        [63, 64].map(|m| Case { values: MAGNITUDES[0].1, ..Case::new(Format::Q4_K, m).dtype(DType::F32) });
+    suite.add("extremes::1e5_at_63_and_64_tokens", move |device| check_all(device, around_a_tile));
+    for format in [Format::Q4_K, INT4_AFFINE] {
+        suite.add(format!("extremes::limits_of_f16::{}", label(format)), move |device| limits_of_f16(device, format));
+    }
+    for case in cases(INT4, &[DType::Bf16, DType::F32], |case| case) {
+        let name = format!("{}_m{}", case.x, case.m);
+        suite.add(format!("extremes::tokens_of_all_sizes::{name}"), move |device| tokens_of_all_sizes(device, case));
+        suite.add(format!("extremes::one_bad_token::{name}"), move |device| one_bad_token(device, case));
+    }
+}
+
+fn cases(format: Format, dtypes: &[DType], adjust: impl Fn(Case) -> Case) -> Vec<Case> {
+    dtypes.iter().flat_map(|&dtype| FEW_AND_MANY.map(|m| adjust(Case::new(format, m).dtype(dtype)))).collect()
+}
+
+/// The same codes, with every stored scale and offset multiplied so that the greatest is `largest`.
+fn rescaled(matrix: &Matrix, largest: f32) -> Outcome<Matrix<'static>> {
+    let description = matrix.format().description();
+    let (header_bytes, block_bytes) = (description.row_header_bytes as usize, description.block_bytes as usize);
+    let mut floats = Vec::new();
+    for row in (0..matrix.bytes().len()).step_by(matrix.row_bytes()) {
+        for float in description.factors().map(|factor| factor.float) {
+            let homes = match float.home {
+                Home::RowHeader => row..row + 1,
+                Home::Block => row + header_bytes..row + matrix.row_bytes(),
+            };
+            floats.extend(homes.step_by(block_bytes).map(|home| (float.dtype, home + float.byte as usize)));
+        }
+    }
+    let mut bytes = matrix.bytes().to_vec();
+    let greatest = floats.iter().map(|&(dtype, at)| dtype.read(&bytes[at..]).abs()).fold(0.0, f32::max);
+    for (dtype, at) in floats {
+        dtype.write(dtype.read(&bytes[at..]) / greatest * largest, &mut bytes[at..]);
+    }
+    Ok(Matrix::new(matrix.format(), matrix.rows(), matrix.columns(), bytes)?)
+}
+
+/// The activations and the results fit f16, but the weights, or sums of raw codes, do not.
+fn limits_of_f16(device: &Device, format: Format) -> Outcome {
+    all(cases(format, &[DType::F16], |case| case).into_iter().flat_map(|case| {
+        let large = Case { values: |normal, _| 1e4 * normal, ..case };
+        let small = Case { values: |normal, _| 1e-3 * normal, ..case };
+        let check = |case: Case, largest| case.check_with(device, &rescaled(&case.matrix()?, largest)?);
+        [large.check(device), check(large, 1e-6), check(small, 2e3)]
+    }))
+}
+
+/// A scale shared between tokens would flush the small ones.
+fn tokens_of_all_sizes(device: &Device, case: Case) -> Outcome {
+    let mut values = case.activations(device)?.to_f32()?;
+    for (token, size) in values.chunks_mut(case.k).zip([1e12, 1e-12, 1.0].into_iter().cycle()) {
+        token.iter_mut().for_each(|value| *value *= size);
+    }
+    let (matrix, x) = (case.matrix()?, Tensor::from_f32(device, &values, &[case.m, case.k], case.x)?);
+    let y = linear(&x, &Weight::new(device, &matrix)?)?;
+    case.judge(device, &case.reference(&matrix, &x, None, None)?, &y.to_f32()?)
+}
+
+/// A NaN or an infinity shows in all of its token's outputs, and in no other token's.
+fn one_bad_token(device: &Device, case: Case) -> Outcome {
+    let (weight, x) = (Weight::new(device, &case.matrix()?)?, case.activations(device)?);
+    let clean = linear(&x, &weight)?.to_f32()?;
+    for bad in [f32::NAN, f32::INFINITY] {
+        let mut values = x.to_f32()?;
+        values[case.k + 77] = bad;
+        let y = linear(&Tensor::from_f32(device, &values, x.shape(), case.x)?, &weight)?.to_f32()?;
+        for (token, (y, clean)) in y.chunks(case.n).zip(clean.chunks(case.n)).enumerate() {
+            match token {
+                1 => assert!(y.iter().all(|value| !value.is_finite()), "{bad} was hidden"),
+                _ => assert_same_bits(y, clean, format_args!("token {token} beside {bad}")),
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! The public API on every device. Where there is no GPU its tests show as ignored.
+//!
+//! On CUDA each format, pair of types, epilogue and tile class is a kernel to compile, so cases vary one thing at a
+//! time, and share the formats and token counts of `case`.
+
+mod accuracy;
+mod case;
+mod determinism;
+mod epilogues;
+mod errors;
+mod extremes;
+mod large;
+mod properties;
+mod ragged;
+mod views;
+mod weights;
+
+use kukri::{Device, DeviceId};
+use libtest_mimic::{Arguments, Trial};
+use std::{fmt::Display, process::ExitCode, sync::Arc};
+
+type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+fn main() -> ExitCode {
+    let mut suite = Suite::new();
+    accuracy::register(&mut suite);
+    determinism::register(&mut suite);
+    epilogues::register(&mut suite);
+    errors::register(&mut suite);
+    extremes::register(&mut suite);
+    large::register(&mut suite);
+    properties::register(&mut suite);
+    ragged::register(&mut suite);
+    views::register(&mut suite);
+    weights::register(&mut suite);
+    libtest_mimic::run(&Arguments::from_args(), suite.trials).exit_code()
+}
+
+struct Target {
+    name: &'static str,
+    /// A device that is present but cannot be opened fails its tests.
+    device: Result<Device, String>,
+    absent: bool,
+}
+
+struct Suite {
+    targets: Vec<Target>,
+    trials: Vec<Trial>,
+}
+
+impl Suite {
+    fn new() -> Suite {
+        let cpu = Target { name: "cpu", device: Ok(Device::cpu()), absent: false };
+        let cuda = Target {
+            name: "cuda",
+            device: Device::cuda(0).map_err(|error| error.to_string()),
+            absent: Device::list().is_ok_and(|devices| !devices.contains(&DeviceId::Cuda(0))),
+        };
+        Suite { targets: vec![cpu, cuda], trials: Vec::new() }
+    }
+
+    /// Adds a test for each device.
+    fn add(&mut self, name: impl Display, test: impl Fn(&Device) -> Outcome + Send + Sync + 'static) {
+        self.add_where(|_| true, name, test);
+    }
+
+    /// Adds a test for each device whose name `wanted` accepts.
+    fn add_where(
+        &mut self,
+        wanted: impl Fn(&str) -> bool,
+        name: impl Display,
+        test: impl Fn(&Device) -> Outcome + Send + Sync + 'static,
+    ) {
+        let test = Arc::new(test);
+        for target in self.targets.iter().filter(|target| wanted(target.name)) {
+            let (test, device) = (test.clone(), target.device.clone());
+            let trial = Trial::test(format!("{}::{name}", target.name), move || Ok(test(&device?)?));
+            self.trials.push(trial.with_ignored_flag(target.absent));
+        }
+    }
+}

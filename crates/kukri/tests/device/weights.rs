@@ -1,0 +1,41 @@
+//! Packing loses nothing, and dequantization is exact.
+
+use crate::case::{assert_same_bits, label, whole_blocks};
+use crate::{Outcome, Suite};
+use kukri::{Device, Format, Matrix, Weight};
+use rand::{Rng, SeedableRng, rngs::SmallRng};
+
+/// N and K; K is rounded up to the format's block.
+const SHAPES: [(usize, usize); 4] = [(1, 32), (5, 576), (128, 1024), (131, 2880)];
+
+pub fn register(suite: &mut Suite) {
+    for format in Format::all() {
+        suite.add(format!("weights::{}", label(format)), move |device| {
+            for (n, k) in SHAPES {
+                let k = whole_blocks(format, k);
+                check(device, &Matrix::random(format, n, k, 0)?)?;
+                check(device, &any_bytes(format, n, k, 0)?)?;
+            }
+            Ok(())
+        });
+    }
+}
+
+/// Its scales take every kind of value: negative, subnormal, infinite and NaN.
+pub fn any_bytes(format: Format, n: usize, k: usize, seed: u64) -> Outcome<Matrix<'static>> {
+    let mut bytes = vec![0; n * format.row_bytes(k)?];
+    SmallRng::seed_from_u64(seed).fill_bytes(&mut bytes);
+    Ok(Matrix::new(format, n, k, bytes)?)
+}
+
+pub fn check(device: &Device, matrix: &Matrix) -> Outcome {
+    let weight = Weight::new(device, matrix)?;
+    assert_eq!((weight.format(), weight.shape()), (matrix.format(), [matrix.rows(), matrix.columns()]));
+    assert!(weight.to_matrix()? == *matrix, "{matrix:?} changed on its way through the device");
+
+    // Processors disagree on a NaN's payload.
+    let canonical = |values: Vec<f32>| values.into_iter().map(|v| if v.is_nan() { f32::NAN } else { v }).collect();
+    let [actual, expected]: [Vec<f32>; 2] = [weight.dequantize()?.to_f32()?, matrix.dequantize()].map(canonical);
+    assert_same_bits(&actual, &expected, format_args!("{matrix:?}"));
+    Ok(())
+}
