@@ -136,13 +136,13 @@ impl Quantizer {
         match self {
             // ggml's bits depend on its order of operations: multiply by the inverse of the unrounded scale.
             Quantizer::Q4_0 => {
-                let scale = extreme(values) / -8.0;
+                let scale = first_largest(values, f32::abs) / -8.0;
                 let inverse = inverse(scale);
                 fill(codes, values, |value| ((value * inverse + 8.5) as i8).min(15) - 8);
                 [scale, 0.0]
             }
             Quantizer::Q8_0 => {
-                let scale = extreme(values).abs() / 127.0;
+                let scale = first_largest(values, f32::abs).abs() / 127.0;
                 let inverse = inverse(scale);
                 fill(codes, values, |value| (value * inverse).round() as i8);
                 [scale, 0.0]
@@ -151,10 +151,9 @@ impl Quantizer {
             Quantizer::Int4(Int4 { mode, scales: dtype, .. }) => {
                 let factors @ [scale, zero] = match mode {
                     Int4Mode::Plain => [1.0, 0.0],
-                    Int4Mode::Scaled => [extreme(values) / -8.0, 0.0],
+                    Int4Mode::Scaled => [first_largest(values, f32::abs) / -8.0, 0.0],
                     Int4Mode::Affine => {
-                        let low = values.iter().copied().fold(f32::INFINITY, f32::min);
-                        let high = values.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+                        let (low, high) = (first_largest(values, |value| -value), first_largest(values, |value| value));
                         let scale = (high - low) / 15.0;
                         [scale, low + 8.0 * dtype.round(scale)]
                     }
@@ -172,9 +171,9 @@ fn fill(codes: &mut [i8], values: &[f32], code_of: impl Fn(f32) -> i8) {
     codes.iter_mut().zip(values).for_each(|(code, &value)| *code = code_of(value));
 }
 
-/// The first value of the largest magnitude, with its sign.
-fn extreme(values: &[f32]) -> f32 {
-    values.iter().fold(values[0], |best, &value| if value.abs() > best.abs() { value } else { best })
+/// The first value with the largest key. `f32::max` may return either of two zeros, which would vary the bits.
+fn first_largest(values: &[f32], key: impl Fn(f32) -> f32) -> f32 {
+    values.iter().fold(values[0], |best, &value| if key(value) > key(best) { value } else { best })
 }
 
 /// Zero for a scale too small to invert, which is zero in f16 too.

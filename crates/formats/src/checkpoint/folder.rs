@@ -44,7 +44,8 @@ fn shards_of(index: &Path) -> Result<BTreeSet<PathBuf>, FileProblem> {
     let text = fs::read_to_string(index).map_err(FileProblem::Unreadable)?;
     let json: serde_json::Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
         .map_err(|error| FileProblem::Damaged(error.to_string()))?;
-    let map = json["weight_map"].as_object().ok_or_else(|| FileProblem::Damaged("it has no weight_map".into()))?;
+    let map = json["weight_map"].as_object().filter(|map| !map.is_empty());
+    let map = map.ok_or_else(|| FileProblem::Damaged("it has no weight_map".into()))?;
     let shard = |name: &serde_json::Value| match name.as_str() {
         // A bare name cannot lead out of the folder.
         Some(name) if Path::new(name).file_name() == Some(name.as_ref()) => Ok(index.with_file_name(name)),

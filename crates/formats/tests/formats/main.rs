@@ -1,0 +1,28 @@
+//! The fixtures come from `fixtures/make.py`.
+
+mod damage;
+mod gguf;
+mod quantize;
+mod safetensors;
+mod values;
+
+use kukri_formats::Result;
+use proptest::test_runner::{Config, RngSeed};
+use std::fmt::Debug;
+use std::path::{Path, PathBuf};
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Config::default() }
+}
+
+/// The result is an error of one line that holds each phrase.
+#[track_caller]
+fn assert_refused(result: Result<impl Debug>, phrases: &[&str]) {
+    let message = result.expect_err("it should be refused").to_string();
+    assert!(!message.contains(char::is_control), "{message:?}");
+    assert!(phrases.iter().all(|phrase| message.contains(phrase)), "{message}");
+}
