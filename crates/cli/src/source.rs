@@ -36,14 +36,16 @@ impl HubId<'_> {
         (is_name(owner) && is_name(name) && !is_local).then_some(HubId { owner, name, file })
     }
 
-    /// Fills the hub's usual cache and returns the file or folder there.
+    /// Fills the hub's usual cache and returns the file or folder there. Offline, the cache alone serves.
     fn download(&self) -> HFResult<PathBuf> {
         let (wanted, unwanted) = match self.file {
             Some(file) => (vec![file.replace("-00001-of-", "-*-of-")], vec![]),
             None => (vec!["*.safetensors".into(), "*.safetensors.index.json".into()], vec!["*/*".into()]),
         };
         let repository = HFClientSync::new()?.model(self.owner, self.name);
-        let folder = repository.snapshot_download().allow_patterns(wanted).ignore_patterns(unwanted).send()?;
+        let fetched = repository.snapshot_download().allow_patterns(wanted).ignore_patterns(unwanted).send();
+        let cached = || repository.snapshot_download().local_files_only(true).send();
+        let folder = fetched.or_else(|error| cached().map_err(|_| error))?;
         Ok(folder.join(self.file.unwrap_or_default()))
     }
 }
