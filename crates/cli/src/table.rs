@@ -79,7 +79,7 @@ fn markdown(names: &[&str], rows: &[Vec<Cell>]) -> String {
         }
         let width =
             cells().map(|cell| cell.markdown.chars().count()).fold(name.len().max(3), usize::max).min(MAX_WIDTH);
-        let numeric = cells().any(|cell| cell.value.is_number());
+        let numeric = cells().all(|cell| cell.value.is_number() || cell.value.is_null());
         let rule = "-".repeat(width - 1) + if numeric { ":" } else { "-" };
         let texts = [name, rule.as_str()].into_iter().chain(cells().map(|cell| cell.markdown.as_str()));
         for (line, text) in lines.iter_mut().zip(texts) {

@@ -10,7 +10,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     #[error(
-        "{format} needs rows of a positive multiple of {block} values, not {columns}: pad the rows or choose another format"
+        "{format} needs rows of a positive multiple of {block} values, not {columns}: use a smaller group or another format, or pad the rows"
     )]
     Columns { format: Format, block: u32, columns: usize },
     #[error("{rows} x {columns} {format} weights take {expected} bytes, not {actual}: check the shape and the format")]
