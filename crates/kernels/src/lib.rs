@@ -1,0 +1,15 @@
+//! Kukri's GPU kernels, written in CubeCL, and the planners that choose them.
+//!
+//! Nothing here touches a device: a plan goes in, and source text and launch arguments come out.
+
+mod arguments;
+pub mod ceilings;
+mod compile;
+mod kernel;
+pub mod linear;
+pub mod packed;
+mod ptx;
+mod target;
+
+pub use kernel::{Kernel, Launch, Shape, TensorMap};
+pub use target::Target;

@@ -1,17 +1,129 @@
-//! The CUDA backend.
+//! What only a CUDA device offers: the caller's own streams and memory, graphs, and the choice of kernel.
 
-use crate::{Device, Result};
+mod backend;
+mod compiler;
+mod context;
+mod error;
+mod memory;
+mod queue;
+mod weights;
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("no NVIDIA driver")]
-    NoDriver,
-}
+pub use compiler::{Compiled, cache_folder, compile, nvrtc_version};
+pub use error::Error;
+pub use kukri_kernels as kernels;
+pub use queue::Recording;
+
+use crate::backend::Storage;
+use crate::{DType, Device, Linear, Result, Tensor};
+use backend::Cuda;
+use context::Context;
+use kernels::linear::{Gpu, Plan};
+use kukri_ops::View;
+use memory::{Buffer, Stream};
+use queue::Queue;
+use std::collections::{BTreeMap, btree_map::Entry};
+use std::sync::{Arc, Mutex};
+use std::{any::Any, ffi::c_void};
 
 pub(crate) fn device_count() -> Result<usize> {
-    Ok(0)
+    match context::device_count() {
+        Err(Error::NoDriver) => Ok(0),
+        count => Ok(count?),
+    }
 }
 
-pub(crate) fn open(_index: usize) -> Result<Device> {
-    Err(Error::NoDriver.into())
+/// Every handle to a GPU shares one stream, which is what makes tensors safe to pass between them.
+pub(crate) fn open(index: usize) -> Result<Device> {
+    static QUEUES: Mutex<BTreeMap<usize, Arc<Queue>>> = Mutex::new(BTreeMap::new());
+    let queue = match QUEUES.lock().unwrap().entry(index) {
+        Entry::Occupied(known) => known.get().clone(),
+        Entry::Vacant(new) => new.insert(Queue::new(Stream::new(Box::leak(Box::new(Context::open(index)?)))?)).clone(),
+    };
+    Ok(Device(Arc::new(Cuda { queue, dependent: true })))
+}
+
+impl Device {
+    fn as_cuda(&self) -> Result<&Cuda> {
+        let backend: &dyn Any = &*self.0;
+        Ok(backend.downcast_ref().ok_or(Error::NotCuda(self.id()))?)
+    }
+
+    /// The same device, where each product starts only after the one before has ended.
+    ///
+    /// By default a GPU overlaps them, and fetches a product's weights early. A product runs on the handle of `x`.
+    pub fn with_plain_launches(&self) -> Device {
+        let plain = |cuda: &Cuda| Device(Arc::new(Cuda { queue: cuda.queue.clone(), dependent: false }));
+        self.as_cuda().map_or_else(|_| self.clone(), plain)
+    }
+
+    /// The same GPU, with its work queued on the caller's `CUstream` or `cudaStream_t`.
+    ///
+    /// The caller may capture that stream into a graph. Memory that Kukri allocates meanwhile lasts as long as
+    /// this handle and the tensors made with it.
+    ///
+    /// # Safety
+    /// The stream belongs to this GPU's primary context, and outlives the handle and its tensors. The handle, and
+    /// every operand of a captured product, outlive the graph. A tensor or weight that is used on more than one
+    /// stream is dropped only after its work has ended, and the caller orders its reads and writes.
+    pub unsafe fn on_cuda_stream(&self, stream: *mut c_void) -> Result<Device> {
+        let cuda = self.as_cuda()?;
+        // SAFETY: the caller's promise.
+        let queue = Queue::new(unsafe { Stream::borrowed(cuda.context(), stream.cast()) });
+        Ok(Device(Arc::new(Cuda { queue, dependent: cuda.dependent })))
+    }
+
+    /// Captures the products that `work` queues from this thread as a CUDA graph, without running them.
+    pub fn record(&self, mut work: impl FnMut() -> Result<()>) -> Result<Recording> {
+        self.as_cuda()?.queue.record(&mut work)
+    }
+
+    /// What the planner knows of this GPU.
+    pub fn gpu(&self) -> Result<Gpu> {
+        Ok(self.as_cuda()?.context().gpu()?)
+    }
+}
+
+impl Tensor {
+    /// A view of the caller's GPU memory, with strides in elements. Kukri never frees it.
+    ///
+    /// # Safety
+    /// All that the view spans is memory of this GPU, and outlives the tensor and the work queued on it. As an
+    /// output it overlaps no input that was wrapped separately, other than an identical residual.
+    pub unsafe fn from_cuda_pointer(
+        device: &Device,
+        address: u64,
+        dtype: DType,
+        shape: &[usize],
+        strides: &[usize],
+    ) -> Result<Tensor> {
+        let view = View::new(dtype, shape, strides, 0)?;
+        if !address.is_multiple_of(dtype.size() as u64) {
+            return Err(kukri_ops::Error::View(format!(
+                "address {address:#x} is not aligned to {dtype}; check its offset"
+            ))
+            .into());
+        }
+        // SAFETY: the caller's promise.
+        let buffer = unsafe { Buffer::borrowed(&device.as_cuda()?.queue.stream, address, view.byte_span().end) };
+        Ok(Tensor { device: device.clone(), storage: Storage::new(buffer), view })
+    }
+
+    /// The address of the first element in the GPU's memory.
+    pub fn cuda_pointer(&self) -> Result<u64> {
+        self.device.as_cuda()?;
+        Ok(self.storage.get::<Buffer>().address + self.view.byte_span().start as u64)
+    }
+}
+
+impl Linear<'_> {
+    /// [`Linear::apply_into`] with a plan of the caller's choice, for measuring the planner's alternatives.
+    ///
+    /// # Safety
+    /// `plan` is one of [`kernels::linear::Problem::candidates`] for this product and GPU.
+    pub unsafe fn apply_with_plan(&self, x: &Tensor, y: &Tensor, plan: &Plan) -> Result<()> {
+        let (op, operands) = self.validate(x, y)?;
+        let cuda = x.device.as_cuda()?;
+        // SAFETY: the caller's promise.
+        unsafe { cuda.run(&backend::call(&op, &operands), plan, &operands) }
+    }
 }

@@ -1,0 +1,90 @@
+//! Kernels that only read or only multiply, to measure what a GPU can do at best.
+
+use crate::arguments::arguments;
+use crate::ptx::*;
+use crate::{Kernel, Launch};
+use cubecl::prelude::*;
+use kukri_formats::DType;
+
+pub(crate) const THREADS: u32 = 256;
+const LOADS_IN_FLIGHT: u32 = 8;
+const TOKENS: u32 = 256;
+const OPERAND_BYTES: u32 = TOKENS * 128;
+
+arguments! {
+    pub struct Probe {
+        pub address: u64,
+        pub rounds: u32,
+    }
+}
+
+/// A launch that reads at most `bytes` from `address`, and how many it reads. It may overwrite the first word.
+pub fn read(address: u64, bytes: usize) -> (Launch, f64) {
+    let block_bytes = (THREADS * LOADS_IN_FLIGHT * 16) as usize;
+    let blocks = bytes / block_bytes;
+    let launch = Launch::new(Kernel::ReadCeiling, blocks as u32, 0, &Probe { address, rounds: 1 });
+    (launch, (blocks * block_bytes) as f64)
+}
+
+/// A launch of bf16 products on noise, and its operations. It may overwrite the word at `address`.
+pub fn multiply(address: u64, multiprocessors: u32, rounds: u32) -> (Launch, f64) {
+    let launch = Launch::new(Kernel::MultiplyCeiling, multiprocessors, OPERAND_BYTES, &Probe { address, rounds });
+    let per_round = 2 * (THREADS / 2) * TOKENS * 64;
+    (launch, f64::from(multiprocessors) * f64::from(rounds) * f64::from(per_round))
+}
+
+#[cube]
+pub(crate) fn read_memory(probe: &Probe) {
+    let first = probe.address + u64::cast_from(CUBE_POS_X * THREADS * LOADS_IN_FLIGHT + UNIT_POS) * 16;
+    let mut words = Sequence::<u32>::new();
+    #[unroll]
+    for i in 0..LOADS_IN_FLIGHT {
+        load_words::<u64>(&mut words, first + comptime![(i * THREADS * 16) as u64], 16u32);
+    }
+    let mut digest = 0u32;
+    #[unroll]
+    for i in 0..words.len() {
+        digest ^= words[i];
+    }
+    keep(digest, probe);
+}
+
+#[cube]
+pub(crate) fn multiply_noise(probe: &Probe) {
+    declare_accumulators(comptime![TOKENS / 2]);
+    let operand = declare_shared();
+    for word in range_stepped(UNIT_POS, OPERAND_BYTES / 4, THREADS) {
+        store::<u32, u32>(operand + word * 4, noise(word), 4u32);
+    }
+    fence_async();
+    sync_cube();
+    let mut fragments = Sequence::<U32x4>::new();
+    #[unroll]
+    for step in 0..4u32 {
+        let mut fragment = U32x4::empty();
+        #[unroll]
+        for i in 0..4usize {
+            fragment.insert(i, noise(!(UNIT_POS * 16 + step * 4 + i as u32)));
+        }
+        fragments.push(fragment);
+    }
+    for round in 0..probe.rounds {
+        wgmma_batch(&fragments, operand, round, 0u32, TOKENS, DType::Bf16);
+        wgmma_wait(1u32);
+    }
+    wgmma_wait(0u32);
+    keep(u32::reinterpret(accumulators(0u32).extract(0usize)), probe);
+}
+
+/// Two bf16 values with random signs and mantissas: the tensor cores draw less power, and so run faster, on zeros.
+#[cube]
+fn noise(seed: u32) -> u32 {
+    let mixed = seed * 0x9e37_79b1u32;
+    ((mixed ^ (mixed >> 15)) * 0x85eb_ca6bu32 & 0x81ff_81ffu32) | 0x3e00_3e00u32
+}
+
+/// Stops the compiler from discarding the work that led to `digest`.
+#[cube]
+fn keep(digest: u32, probe: &Probe) {
+    store_if::<u32>(digest == 0x1234_5678u32, probe.address, digest, 4u32);
+}

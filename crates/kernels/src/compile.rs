@@ -1,0 +1,149 @@
+//! From a [`Kernel`] to source text, with no device. All use of CubeCL's compiler internals is here.
+
+use crate::arguments::Argument;
+use crate::linear::{Product, StageArguments, exact, stage, streaming, tiled};
+use crate::packed::{Extent, dequantize, permute};
+use crate::{Kernel, Shape, Target, ceilings};
+use cubecl::ir::{DeviceIdentity, DeviceProperties, HardwareProperties, MemoryDeviceProperties, features::Features};
+use cubecl::prelude::*;
+use cubecl_cpp::shared::{CompilationOptions, CppCompiler, CppSupportedFeatures};
+use cubecl_cpp::target::{Cuda, Metal};
+use cubecl_runtime::compiler::Compiler;
+
+/// CubeCL appends the buffers' lengths, or a tensor map's metadata, to the scalars. No kernel reads them.
+pub const METADATA_WORDS: usize = 3;
+
+fn slice<T: CubePrimitive>(builder: &mut KernelBuilder) -> NativeExpand<[T]> {
+    <[T] as LaunchArg>::expand(&BufferCompilationArg { inplace: None }, builder)
+}
+
+pub fn define(kernel: &Kernel, target: Target) -> KernelDefinition {
+    let shape = kernel.shape();
+    let index = if target == Target::Cuda { AddressType::U64 } else { AddressType::U32 };
+    let mut settings = KernelSettings::new(*CubeDim::new_1d(shape.threads), ExecutionMode::Unchecked, index);
+    if shape.cluster > 1 {
+        settings = settings.cluster_dim(*CubeDim::new_1d(shape.cluster));
+    }
+    let mut builder = KernelBuilder::new(settings.kernel_name(shape.name));
+    builder.device_properties(&properties());
+    let b = &mut builder;
+    match *kernel {
+        Kernel::Pack(layout) | Kernel::Unpack(layout) => {
+            let (from, table, mut to, extent) = (slice(b), slice(b), slice(b), Extent::declare(b));
+            let expand =
+                if matches!(kernel, Kernel::Pack(_)) { permute::pack::expand } else { permute::unpack::expand };
+            expand(&b.scope, &from, &table, &mut to, &extent, layout);
+        }
+        Kernel::Dequantize(layout) => {
+            let (tiles, mut values, extent) = (slice(b), slice(b), Extent::declare(b));
+            dequantize::dequantize::expand(&b.scope, &tiles, &mut values, &extent, layout, target);
+        }
+        Kernel::Stage(kernel) => {
+            let arguments = StageArguments::declare(b);
+            stage::stage::expand(&b.scope, &arguments, kernel);
+        }
+        Kernel::Streaming(kernel) => {
+            let product = Product::declare(b);
+            streaming::streaming::expand(&b.scope, &product, kernel);
+        }
+        Kernel::Tiled(kernel) => {
+            b.tensor_map();
+            let product = Product::declare(b);
+            tiled::tiled::expand(&b.scope, &product, kernel);
+        }
+        Kernel::Exact(kernel) => {
+            let (tiles, product) = (slice(b), Product::declare(b));
+            exact::exact::expand(&b.scope, &tiles, &product, kernel);
+        }
+        Kernel::ReadCeiling => {
+            let probe = ceilings::Probe::declare(b);
+            ceilings::read_memory::expand(&b.scope, &probe);
+        }
+        Kernel::MultiplyCeiling => {
+            let probe = ceilings::Probe::declare(b);
+            ceilings::multiply_noise::expand(&b.scope, &probe);
+        }
+    }
+    builder.build()
+}
+
+pub fn cuda_source(definition: KernelDefinition, shape: Shape) -> String {
+    let supports_features = CppSupportedFeatures { grid_constants: true, clusters: true, ..Default::default() };
+    let options = CompilationOptions { supports_features, ..Default::default() };
+    let source = CppCompiler::<Cuda>::default().compile(definition, &options).expect("every kernel lowers").source;
+    // CubeCL cannot say how many blocks must be resident.
+    let Shape { threads, resident_blocks, .. } = shape;
+    source
+        .replace(&format!("__launch_bounds__({threads})"), &format!("__launch_bounds__({threads}, {resident_blocks})"))
+}
+
+pub fn metal_source(definition: KernelDefinition) -> String {
+    let options = CompilationOptions::default();
+    CppCompiler::<Metal>::default().compile(definition, &options).expect("every portable kernel lowers").source
+}
+
+/// CubeCL wants a device's description, though none of it shapes these kernels.
+fn properties() -> DeviceProperties {
+    let hardware = HardwareProperties {
+        load_width: 128,
+        vector_register_count: None,
+        plane_size_min: 32,
+        plane_size_max: 32,
+        max_bindings: 32,
+        max_shared_memory_size: usize::MAX,
+        max_cube_count: (i32::MAX as u32, 65535, 65535),
+        max_units_per_cube: 1024,
+        max_cube_dim: (1024, 1024, 64),
+        num_streaming_multiprocessors: None,
+        num_tensor_cores: None,
+        min_tensor_cores_dim: None,
+        num_cpu_cores: None,
+        last_level_cache_size: None,
+        max_vector_size: VectorSize::MAX,
+        cube_mma_reserved_shared_memory: 0,
+    };
+    let identity = DeviceIdentity { name: "kukri".into(), fingerprint: "kukri".into(), physical: None };
+    let memory = MemoryDeviceProperties::new(u64::MAX, 256);
+    DeviceProperties::new(Features::default(), memory, hardware, cubecl::profile::TimingMethod::Device, identity)
+}
+
+/// A portable kernel, as CubeCL's own runtimes take it.
+#[cfg(feature = "vulkan")]
+mod runtime {
+    use crate::{Kernel, Launch, Target};
+    use cubecl::prelude::*;
+    use cubecl::server::{Handle, KernelArguments, MetadataBindingInfo};
+
+    struct Portable(Kernel);
+
+    impl KernelMetadata for Portable {
+        fn id(&self) -> KernelId {
+            let threads = *CubeDim::new_1d(self.0.shape().threads);
+            KernelId::new::<Self>().cube_dim(threads).mode(ExecutionMode::Unchecked).info(self.0)
+        }
+
+        fn address_type(&self) -> ElemType {
+            AddressType::U32.unsigned_type()
+        }
+    }
+
+    impl CubeKernel for Portable {
+        fn define(&self) -> KernelDefinition {
+            super::define(&self.0, Target::Portable)
+        }
+    }
+
+    impl Launch {
+        /// Queues a portable kernel on one of CubeCL's runtimes.
+        ///
+        /// # Safety
+        /// `buffers` are the ones that the launch's constructor names, each large enough.
+        pub unsafe fn run_on(&self, client: &Client, buffers: &[&Handle]) {
+            assert!(self.kernel.is_portable(), "{:?} runs on CUDA only", self.kernel);
+            let info = MetadataBindingInfo { data: self.scalars.clone(), dynamic_metadata_offset: self.scalars.len() };
+            let bindings = buffers.iter().map(|&handle| handle.clone().binding()).collect();
+            let arguments = KernelArguments::new().with_buffers(bindings).with_info(info);
+            client.launch(Box::new(Portable(self.kernel)), CubeCount::new_1d(self.blocks), arguments);
+        }
+    }
+}

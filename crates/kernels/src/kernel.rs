@@ -1,0 +1,109 @@
+//! Every kernel by name, and what launching one takes.
+
+use crate::arguments::Argument;
+use crate::linear::{ExactKernel, StageKernel, StreamingKernel, TiledKernel};
+use crate::packed::{self, Layout};
+use crate::{Target, ceilings, compile};
+use cubecl::ScalarBuilder;
+
+/// All that a kernel's source depends on. Sizes and addresses are arguments, and not part of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kernel {
+    Pack(Layout),
+    Unpack(Layout),
+    Dequantize(Layout),
+    Stage(StageKernel),
+    Streaming(StreamingKernel),
+    Tiled(TiledKernel),
+    Exact(ExactKernel),
+    ReadCeiling,
+    MultiplyCeiling,
+}
+
+/// What the compiler and the launch must agree on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    pub name: &'static str,
+    pub threads: u32,
+    /// Blocks in a cluster.
+    pub cluster: u32,
+    /// Blocks that must fit on one multiprocessor together, which caps the registers.
+    pub resident_blocks: u32,
+    /// Slices that the kernel takes.
+    pub buffers: usize,
+    /// The registers that a thread must start with, if its warps trade them.
+    pub traded_registers: Option<u32>,
+}
+
+impl Shape {
+    pub(crate) fn new(name: &'static str, threads: u32) -> Shape {
+        Shape { name, threads, cluster: 1, resident_blocks: 1, buffers: 0, traded_registers: None }
+    }
+}
+
+impl Kernel {
+    pub fn shape(&self) -> Shape {
+        let over_tiles = |name, buffers| Shape { buffers, ..Shape::new(name, packed::THREADS) };
+        match self {
+            Kernel::Pack(_) => over_tiles("kukri_pack", 3),
+            Kernel::Unpack(_) => over_tiles("kukri_unpack", 3),
+            Kernel::Dequantize(_) => over_tiles("kukri_dequantize", 2),
+            Kernel::Stage(_) => StageKernel::shape(),
+            Kernel::Streaming(kernel) => kernel.tile.shape(),
+            Kernel::Tiled(kernel) => kernel.tile.shape(),
+            Kernel::Exact(_) => ExactKernel::shape(),
+            Kernel::ReadCeiling => Shape::new("kukri_read_ceiling", ceilings::THREADS),
+            Kernel::MultiplyCeiling => Shape::new("kukri_multiply_ceiling", ceilings::THREADS),
+        }
+    }
+
+    /// Whether the kernel also builds for [`Target::Portable`].
+    pub fn is_portable(&self) -> bool {
+        matches!(self, Kernel::Pack(_) | Kernel::Unpack(_) | Kernel::Dequantize(_))
+    }
+
+    /// CUDA C++ that needs no header.
+    pub fn cuda_source(&self) -> String {
+        compile::cuda_source(compile::define(self, Target::Cuda), self.shape())
+    }
+
+    /// Metal Shading Language, if the kernel is portable.
+    pub fn metal_source(&self) -> Option<String> {
+        self.is_portable().then(|| compile::metal_source(compile::define(self, Target::Portable)))
+    }
+}
+
+/// A row-major matrix of halves that the copy engine reads in swizzled boxes of 64 columns.
+#[derive(Clone, Copy, Debug)]
+pub struct TensorMap {
+    pub address: u64,
+    pub rows: u64,
+    pub columns: u64,
+    pub row_pitch_bytes: u64,
+    pub box_rows: u32,
+}
+
+impl TensorMap {
+    pub const BOX_COLUMNS: u32 = packed::QUARTER;
+}
+
+/// One launch. On CUDA its parameters are the tensor map and a null pointer, or else the
+/// [`Shape::buffers`] pointers, and then the scalars as one struct.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub kernel: Kernel,
+    pub blocks: u32,
+    pub shared_bytes: u32,
+    pub tensor_map: Option<TensorMap>,
+    pub scalars: Vec<u64>,
+}
+
+impl Launch {
+    pub(crate) fn new(kernel: Kernel, blocks: u32, shared_bytes: u32, arguments: &impl Argument) -> Launch {
+        let mut builder = ScalarBuilder::default();
+        arguments.push(&mut builder);
+        let mut scalars = vec![0; builder.len_aligned() + compile::METADATA_WORDS];
+        builder.finish(&mut scalars);
+        Launch { kernel, blocks, shared_bytes, tensor_map: None, scalars }
+    }
+}

@@ -1,0 +1,195 @@
+//! From sums to outputs: rescaling, the bias, the activation, the residual and the store.
+//!
+//! Sums come in pieces of 16 rows by 8 tokens. A lane holds the tokens `2t` and `2t + 1` of its quad's
+//! first row, then the same tokens of the second.
+
+use crate::Target;
+use crate::arguments::arguments;
+use crate::packed::STRIP;
+use crate::ptx::*;
+use crate::target::widen;
+use cubecl::prelude::*;
+use kukri_formats::DType;
+use kukri_ops::Activation;
+
+/// Tokens in a piece.
+pub const PIECE_TOKENS: u32 = 8;
+/// Pieces whose inputs are loaded before any is stored, since no load may pass a store that could alias it.
+const BATCH_PIECES: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Epilogue {
+    pub y: DType,
+    pub bias: Option<DType>,
+    pub residual: Option<DType>,
+    pub activation: Option<Activation>,
+    /// Each token was divided by its own power of two on its way to f16.
+    pub token_scales: bool,
+    /// N is even, and two neighbouring outputs, or residuals, make one aligned access.
+    pub paired: bool,
+}
+
+arguments! {
+    /// A matrix of tokens by weight rows; strides are in bytes.
+    pub struct Strided {
+        pub address: u64,
+        pub token_stride: u64,
+        pub row_stride: u64,
+    }
+}
+
+arguments! {
+    pub struct Output {
+        pub m: u32,
+        pub n: u32,
+        pub y: Strided,
+        pub bias: Strided,
+        pub residual: Strided,
+        pub token_scales: u64,
+        /// Undoes the weights' gain.
+        pub sum_scale: f32,
+    }
+}
+
+#[cube]
+impl Strided {
+    fn at(&self, token: u32, row: u32) -> u64 {
+        self.address + u64::cast_from(row) * self.row_stride + u64::cast_from(token) * self.token_stride
+    }
+}
+
+#[cube]
+impl Output {
+    /// Finishes one strip's pieces for consecutive tokens from `first_token` on, where they exist.
+    pub fn store(&self, pieces: &Sequence<F32x4>, strip: u32, first_token: u32, #[comptime] epilogue: Epilogue) {
+        let row = strip * STRIP + lane_index() / 4 * 2;
+        let token = first_token + lane_index() % 4 * 2;
+        let mut bias = Sequence::<f32>::new();
+        if comptime![epilogue.bias.is_some()] {
+            self.load_rows(&mut bias, &self.bias, 0u32, row, comptime![epilogue.bias.unwrap()], false);
+        }
+        let count = pieces.len();
+        #[unroll]
+        for batch in 0..comptime![count.div_ceil(BATCH_PIECES)] {
+            let first = comptime![batch * BATCH_PIECES];
+            let tokens = comptime![(count - first).min(BATCH_PIECES) * 2];
+            let mut scales = Sequence::<f32>::new();
+            let mut residuals = Sequence::<f32>::new();
+            #[unroll]
+            for i in 0..tokens {
+                let nearest = min(token + comptime![token_offset(first, i)], self.m - 1);
+                if comptime![epilogue.token_scales] {
+                    scales.push(load::<u64, f32>(self.token_scales + u64::cast_from(nearest) * 4, 4u32));
+                }
+                if comptime![epilogue.residual.is_some()] {
+                    let (dtype, paired) = comptime![(epilogue.residual.unwrap(), epilogue.paired)];
+                    self.load_rows(&mut residuals, &self.residual, nearest, row, dtype, paired);
+                }
+            }
+            #[unroll]
+            for i in 0..tokens {
+                let mut values = Sequence::<f32>::new();
+                #[unroll]
+                for half in 0..2usize {
+                    let mut y = pieces[comptime![first + i / 2]].extract(comptime![half * 2 + i % 2]) * self.sum_scale;
+                    if comptime![epilogue.token_scales] {
+                        y *= scales[i];
+                    }
+                    if comptime![epilogue.bias.is_some()] {
+                        y += bias[half];
+                    }
+                    if comptime![epilogue.activation.is_some()] {
+                        y = activate(y, comptime![epilogue.activation.unwrap()]);
+                    }
+                    if comptime![epilogue.residual.is_some()] {
+                        y += residuals[comptime![i * 2 + half]];
+                    }
+                    values.push(y);
+                }
+                self.store_rows(
+                    values[0usize],
+                    values[1usize],
+                    token + comptime![token_offset(first, i)],
+                    row,
+                    epilogue,
+                );
+            }
+        }
+    }
+
+    /// Appends the values at `row` and the next. Past the edge it reads the last ones, which nobody stores.
+    fn load_rows(
+        &self,
+        values: &mut Sequence<f32>,
+        from: &Strided,
+        token: u32,
+        row: u32,
+        #[comptime] dtype: DType,
+        #[comptime] paired: bool,
+    ) {
+        let bytes = comptime![dtype.size() as u32];
+        if comptime![paired] {
+            load_values(values, from.at(token, min(row, self.n - 2)), 2u32, dtype);
+        } else {
+            #[unroll]
+            for half in 0..2u32 {
+                let bits = load::<u64, u32>(from.at(token, min(row + half, self.n - 1)), bytes);
+                values.push(widen(bits, dtype, Target::Cuda));
+            }
+        }
+    }
+
+    fn store_rows(&self, first: f32, second: f32, token: u32, row: u32, #[comptime] epilogue: Epilogue) {
+        let (dtype, bytes) = comptime![(epilogue.y, epilogue.y.size() as u32)];
+        let address = self.y.at(token, row);
+        let exists = token < self.m && row < self.n;
+        let mut bits = U32x2::empty();
+        if comptime![dtype == DType::F32] {
+            bits.insert(0usize, u32::reinterpret(first));
+            bits.insert(1usize, u32::reinterpret(second));
+        } else {
+            let both = narrow_pair(first, second, dtype);
+            bits.insert(0usize, both);
+            bits.insert(1usize, both >> 16);
+        }
+        if comptime![!epilogue.paired] {
+            store_if::<u32>(exists, address, bits.extract(0usize), bytes);
+            store_if::<u32>(exists && row + 1 < self.n, address + self.y.row_stride, bits.extract(1usize), bytes);
+        } else if comptime![dtype == DType::F32] {
+            store_if::<U32x2>(exists, address, bits, 8u32);
+        } else {
+            store_if::<u32>(exists, address, bits.extract(0usize), 4u32);
+        }
+    }
+}
+
+/// How far a lane's `i`-th token of a batch lies from its first token of all.
+fn token_offset(first_piece: usize, i: usize) -> u32 {
+    ((first_piece + i / 2) * PIECE_TOKENS as usize + i % 2) as u32
+}
+
+/// Appends `count` neighbouring values from one aligned load.
+#[cube]
+pub fn load_values(values: &mut Sequence<f32>, address: u64, #[comptime] count: u32, #[comptime] dtype: DType) {
+    let bits = comptime![dtype.size() as u32 * 8];
+    let mut words = Sequence::<u32>::new();
+    load_words::<u64>(&mut words, address, comptime![count * bits / 8]);
+    #[unroll]
+    for i in 0..count {
+        values.push(widen(words[comptime![(i * bits / 32) as usize]] >> comptime![i * bits % 32], dtype, Target::Cuda));
+    }
+}
+
+#[cube]
+fn activate(x: f32, #[comptime] activation: Activation) -> f32 {
+    if comptime![activation.sigmoid_gate().is_some()] {
+        let (linear, cubic) = comptime![activation.sigmoid_gate().unwrap()];
+        let mut slope = comptime![-linear * std::f32::consts::LOG2_E].runtime();
+        if comptime![cubic != 0.0] {
+            slope += x * x * comptime![-cubic * std::f32::consts::LOG2_E];
+        }
+        x * logistic_base_2(x * slope)
+    } else {
+        select(x < 0.0, 0f32, x)
+    }
+}

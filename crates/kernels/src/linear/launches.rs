@@ -1,0 +1,208 @@
+//! From a validated product and its plan to launches.
+
+use super::epilogue::{Epilogue, Output, PIECE_TOKENS, Strided};
+use super::fragment::Decoder;
+use super::ring::BARRIER_BYTES;
+use super::{
+    ExactKernel, Gain, Plan, Problem, Product, StageArguments, StageKernel, StreamingKernel, TiledKernel, exact, stage,
+};
+use crate::packed::{CHUNK, Layout};
+use crate::{Kernel, Launch, TensorMap};
+use kukri_formats::DType;
+use kukri_ops::{LinearOp, LinearOptions, Precision, View2};
+
+/// Staged activations take at most about this much scratch; more tokens go in several rounds.
+const STAGING_BYTES: usize = 256 << 20;
+/// A round is whole tiles of tokens.
+const ROUND_TOKENS: usize = 256;
+
+/// Where the buffers behind a product's views start on the device.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Addresses {
+    pub weights: u64,
+    pub x: u64,
+    pub bias: u64,
+    pub residual: u64,
+    pub y: u64,
+}
+
+/// One product on a GPU.
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    pub op: LinearOp,
+    pub gain: Gain,
+    pub addresses: Addresses,
+}
+
+impl Call {
+    /// A product on contiguous, aligned operands with no epilogue, for compiling kernels ahead of their use.
+    pub fn plain(problem: &Problem, x: DType, y: DType) -> Call {
+        let rows = |dtype, columns: u32| {
+            let (rows, columns) = (problem.m as usize, columns as usize);
+            View2 { dtype, rows, columns, row_stride: columns, column_stride: 1, offset: 0 }
+        };
+        let options = LinearOptions { activation: None, precision: problem.precision };
+        let (x, y) = (rows(x, problem.k), rows(y, problem.n));
+        let op = LinearOp { format: problem.layout.format, x, bias: None, residual: None, y, options };
+        Call { op, gain: Gain::UNIT, addresses: Addresses::default() }
+    }
+
+    /// What the planner is asked: one round of tokens.
+    pub fn problem(&self) -> Problem {
+        let op = &self.op;
+        let [m, n, k] = [self.round_tokens(), op.n(), op.k()].map(|extent| extent as u32);
+        Problem { layout: Layout::new(op.format), m, n, k, precision: op.options.precision }
+    }
+
+    /// The scratch that [`Call::launches`] needs. What it holds beforehand does not matter.
+    pub fn scratch_bytes(&self) -> usize {
+        self.staging().map_or(0, |kernel| self.round_tokens() * (self.staged_pitch(kernel) + size_of::<f32>()))
+    }
+
+    /// The kernels that [`Call::launches`] uses.
+    pub fn kernels(&self, plan: &Plan) -> impl Iterator<Item = Kernel> {
+        self.staging().map(Kernel::Stage).into_iter().chain([self.kernel(plan)])
+    }
+
+    /// The launches, in order. A kernel that takes a buffer takes the weights.
+    pub fn launches(&self, plan: &Plan, scratch: u64) -> Vec<Launch> {
+        let mut launches = Vec::with_capacity(2);
+        for first in (0..self.op.m()).step_by(self.round_tokens()) {
+            let tokens = self.round_tokens().min(self.op.m() - first) as u32;
+            let mut product = self.product(first, tokens);
+            if let Some(kernel) = self.staging() {
+                let to_pitch = self.staged_pitch(kernel) as u64;
+                let token_scales = scratch + to_pitch * u64::from(tokens);
+                let Strided { address: from, token_stride, row_stride: column_stride } =
+                    strided(self.addresses.x, self.op.x, first);
+                let arguments = StageArguments {
+                    k: product.k,
+                    from,
+                    token_stride,
+                    column_stride,
+                    to: scratch,
+                    to_pitch,
+                    token_scales,
+                };
+                launches.push(Launch::new(Kernel::Stage(kernel), tokens, stage::SHARED_BYTES, &arguments));
+                (product.x, product.x_pitch, product.output.token_scales) = (scratch, to_pitch, token_scales);
+            }
+            launches.push(self.multiply(plan, product));
+        }
+        launches
+    }
+
+    fn kernel(&self, plan: &Plan) -> Kernel {
+        let (decoder, epilogue) = (self.decoder(), self.epilogue());
+        match *plan {
+            Plan::Streaming(plan) => Kernel::Streaming(StreamingKernel { tile: plan.tile, decoder, epilogue }),
+            Plan::Tiled(plan) => Kernel::Tiled(TiledKernel { tile: plan.tile, decoder, epilogue }),
+            Plan::Exact => Kernel::Exact(ExactKernel { layout: decoder.layout, epilogue }),
+        }
+    }
+
+    fn multiply(&self, plan: &Plan, product: Product) -> Launch {
+        let kernel = self.kernel(plan);
+        match *plan {
+            Plan::Streaming(plan) => {
+                Launch::new(kernel, plan.blocks, plan.shared_bytes, &Product { weight_stages: plan.stages, ..product })
+            }
+            Plan::Tiled(plan) => {
+                let (weight_stages, activation_stages, band_tiles) =
+                    (plan.weight_stages, plan.activation_stages, plan.band_tiles);
+                let product = Product { weight_stages, activation_stages, band_tiles, ..product };
+                let map = TensorMap {
+                    address: product.x,
+                    rows: product.output.m.into(),
+                    columns: product.k.into(),
+                    row_pitch_bytes: product.x_pitch,
+                    box_rows: plan.tile.tokens / plan.tile.sharers,
+                };
+                Launch { tensor_map: Some(map), ..Launch::new(kernel, plan.blocks, plan.shared_bytes, &product) }
+            }
+            Plan::Exact => {
+                let blocks = product.strips * product.output.m.div_ceil(PIECE_TOKENS);
+                let product = Product { output: Output { sum_scale: 1.0, ..product.output }, ..product };
+                Launch::new(kernel, blocks, BARRIER_BYTES + exact::REDUCTION.shared_bytes(), &product)
+            }
+        }
+    }
+
+    fn product(&self, first_token: usize, tokens: u32) -> Product {
+        let (op, addresses, problem) = (&self.op, &self.addresses, self.problem());
+        let (gain, sum_scale) = self.decoder().gains(self.gain);
+        let x = strided(addresses.x, op.x, first_token);
+        let output = Output {
+            m: tokens,
+            n: problem.n,
+            y: strided(addresses.y, op.y, first_token),
+            bias: op.bias.map(|view| strided(addresses.bias, view, 0)).unwrap_or_default(),
+            residual: op.residual.map(|view| strided(addresses.residual, view, first_token)).unwrap_or_default(),
+            token_scales: 0,
+            sum_scale,
+        };
+        Product {
+            weights: addresses.weights,
+            strips: problem.strips(),
+            chunks: problem.chunks(),
+            gain,
+            x: x.address,
+            x_pitch: x.token_stride,
+            k: problem.k,
+            output,
+            ..Product::default()
+        }
+    }
+
+    fn decoder(&self) -> Decoder {
+        let half = if self.op.x.dtype == DType::Bf16 { DType::Bf16 } else { DType::F16 };
+        Decoder { layout: Layout::new(self.op.format), half }
+    }
+
+    fn epilogue(&self) -> Epilogue {
+        let op = &self.op;
+        Epilogue {
+            y: op.y.dtype,
+            bias: op.bias.map(|view| view.dtype),
+            residual: op.residual.map(|view| view.dtype),
+            activation: op.options.activation,
+            token_scales: self.staging().is_some_and(StageKernel::scales_tokens),
+            paired: op.n().is_multiple_of(2)
+                && is_aligned(self.addresses.y, op.y, 2)
+                && op.residual.is_none_or(|view| is_aligned(self.addresses.residual, view, 2)),
+        }
+    }
+
+    /// How the activations are staged, unless the product can read them where they are.
+    fn staging(&self) -> Option<StageKernel> {
+        let (x, address) = (self.op.x, self.addresses.x);
+        let to = if self.op.options.precision == Precision::Exact { DType::F32 } else { self.decoder().half };
+        // The copy engine takes rows that are 16-byte aligned and do not overlap.
+        let readable = to != DType::F32 && to == x.dtype && is_aligned(address, x, 8) && x.row_stride >= x.columns;
+        (!readable).then(|| StageKernel { from: x.dtype, to, aligned: is_aligned(address, x, 4) })
+    }
+
+    fn staged_pitch(&self, kernel: StageKernel) -> usize {
+        self.op.k().next_multiple_of(CHUNK as usize) * kernel.to.size()
+    }
+
+    fn round_tokens(&self) -> usize {
+        let Some(kernel) = self.staging() else { return self.op.m() };
+        let fitting = STAGING_BYTES / self.staged_pitch(kernel);
+        self.op.m().min((fitting / ROUND_TOKENS).max(1) * ROUND_TOKENS)
+    }
+}
+
+fn strided(buffer: u64, view: View2, first_token: usize) -> Strided {
+    let bytes = |elements: usize| (elements * view.dtype.size()) as u64;
+    let address = buffer + view.byte(first_token, 0) as u64;
+    Strided { address, token_stride: bytes(view.row_stride), row_stride: bytes(view.column_stride) }
+}
+
+/// Whether every row can be read in aligned runs of `run` neighbours.
+fn is_aligned(buffer: u64, view: View2, run: usize) -> bool {
+    let start = buffer + view.byte(0, 0) as u64;
+    view.column_stride == 1
+        && view.row_stride.is_multiple_of(run)
+        && start.is_multiple_of((run * view.dtype.size()) as u64)
+}

@@ -1,0 +1,45 @@
+//! The quantized product on Hopper: its kernels, their planner, and the launches that carry a plan out.
+
+mod epilogue;
+pub(crate) mod exact;
+mod fragment;
+mod launches;
+mod planner;
+mod reduction;
+mod ring;
+pub(crate) mod stage;
+pub(crate) mod streaming;
+pub(crate) mod tiled;
+
+pub use exact::ExactKernel;
+pub use fragment::Gain;
+pub use launches::{Addresses, Call};
+pub use planner::{Gpu, Plan, Problem, StreamingPlan, TiledPlan};
+pub(crate) use stage::StageArguments;
+pub use stage::StageKernel;
+pub use streaming::{StreamingKernel, StreamingTile};
+pub use tiled::{Tile, TiledKernel};
+
+use crate::arguments::arguments;
+use cubecl::prelude::*;
+use epilogue::Output;
+
+arguments! {
+    /// The arguments of every kernel that multiplies.
+    pub struct Product {
+        pub weights: u64,
+        pub strips: u32,
+        pub chunks: u32,
+        /// What scales and offsets are multiplied by; see [`Gain`].
+        pub gain: f32,
+        pub x: u64,
+        /// Bytes from one token's activations to the next one's.
+        pub x_pitch: u64,
+        pub k: u32,
+        pub output: Output,
+        pub weight_stages: u32,
+        pub activation_stages: u32,
+        /// Tiles of tokens in a band.
+        pub band_tiles: u32,
+    }
+}

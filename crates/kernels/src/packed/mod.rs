@@ -1,0 +1,65 @@
+//! The layout of weights on a GPU, and the portable kernels that write, invert and decode it.
+
+pub(crate) mod decode;
+pub(crate) mod dequantize;
+mod layout;
+pub(crate) mod permute;
+
+pub use layout::{CHUNK, Layout, STRIP};
+pub(crate) use layout::{Field, QUARTER, Stream};
+
+use crate::arguments::arguments;
+use crate::{Kernel, Launch};
+use cubecl::prelude::*;
+
+arguments! {
+    /// A matrix's size, for the kernels that go through it tile by tile.
+    pub struct Extent {
+        pub rows: u32,
+        pub columns: u32,
+        pub row_bytes: u32,
+    }
+}
+
+/// Threads in a block of these kernels: one for each lane and quarter of a tile.
+pub(crate) const THREADS: u32 = 128;
+
+/// The portable backends allow no more blocks along an axis, so blocks loop over their work.
+const MAX_BLOCKS: usize = 65535;
+
+/// Work on `rows` rows, starting at a whole strip, of a matrix with `columns` columns.
+impl Layout {
+    /// Buffers: the rows as a file holds them, [`Layout::pack_table`], the tiles.
+    pub fn pack(self, rows: usize, columns: usize) -> Launch {
+        self.launch(Kernel::Pack(self), rows, columns)
+    }
+
+    /// Buffers: the tiles, [`Layout::unpack_table`], the rows rounded up to whole words.
+    pub fn unpack(self, rows: usize, columns: usize) -> Launch {
+        self.launch(Kernel::Unpack(self), rows, columns)
+    }
+
+    /// Buffers: the tiles, the f32 values.
+    pub fn dequantize(self, rows: usize, columns: usize) -> Launch {
+        self.launch(Kernel::Dequantize(self), rows, columns)
+    }
+
+    fn launch(self, kernel: Kernel, rows: usize, columns: usize) -> Launch {
+        let row_bytes = self.format.row_bytes(columns).expect("a matrix's columns suit its format");
+        let extent = Extent { rows: rows as u32, columns: columns as u32, row_bytes: row_bytes as u32 };
+        let tiles = self.packed_bytes(rows, columns) / self.tile_bytes() as usize;
+        Launch::new(kernel, tiles.clamp(1, MAX_BLOCKS) as u32, 0, &extent)
+    }
+}
+
+#[cube]
+impl Extent {
+    /// Tiles in a strip.
+    pub(crate) fn chunks(&self) -> usize {
+        self.columns.div_ceil(CHUNK) as usize
+    }
+
+    pub(crate) fn tiles(&self) -> usize {
+        self.rows.div_ceil(STRIP) as usize * self.chunks()
+    }
+}

@@ -1,0 +1,426 @@
+//! The instructions that CubeCL has no name for, or only with CUDA's headers, as inline PTX.
+//!
+//! A `u32` address is in shared memory and a `u64` address in global memory. Half-precision values
+//! travel in `u32`s, two to a register, the first in the low half.
+
+use cubecl::prelude::*;
+use cubecl_cpp::cuda::ptx::generic_to_shared;
+use kukri_formats::DType;
+
+pub type U32x2 = Vector<u32, Const<2>>;
+pub type U32x4 = Vector<u32, Const<4>>;
+pub type F32x4 = Vector<f32, Const<4>>;
+
+/// `gpu_asm!` hands a mutable variable over by address, so every operand is read through this.
+#[cube]
+#[allow(unused_variables)]
+fn value<T: CubePrimitive>(variable: T) -> T {
+    intrinsic!(|scope| variable.read_value(scope).into())
+}
+
+// The same for each type, named as in CUDA's operand constraints.
+
+#[cube]
+fn r(variable: u32) -> u32 {
+    value::<u32>(variable)
+}
+
+#[cube]
+fn l(variable: u64) -> u64 {
+    value::<u64>(variable)
+}
+
+#[cube]
+fn f(variable: f32) -> f32 {
+    value::<f32>(variable)
+}
+
+// Threads and launches.
+
+/// The warp's index in its block, in a form that the compiler knows to be uniform.
+#[cube]
+pub fn warp_index() -> u32 {
+    shuffle(UNIT_POS / 32, 0u32, 32u32)
+}
+
+#[cube]
+pub fn lane_index() -> u32 {
+    UNIT_POS % 32
+}
+
+/// Reads `word` from lane `from` of each run of `width` lanes.
+#[cube]
+pub fn shuffle(word: u32, from: u32, #[comptime] width: u32) -> u32 {
+    let segment = comptime![((32 - width) << 8) | 31];
+    let out: u32;
+    gpu_asm!("shfl.sync.idx.b32 {}, {}, {}, {segment}, -1;", out(_) out, in(_) r(word), in(_) r(from), options(nomem));
+    r(out)
+}
+
+/// True in one lane of a converged warp.
+#[cube]
+pub fn elect() -> bool {
+    let out: u32;
+    gpu_asm!("{{ .reg .pred p; elect.sync _|p, -1; selp.b32 {}, 1, 0, p; }}", out(_) out, options(nomem));
+    r(out) != 0
+}
+
+#[cube]
+pub fn warp_max(word: u32) -> u32 {
+    let out: u32;
+    gpu_asm!("redux.sync.max.u32 {}, {}, -1;", out(_) out, in(_) r(word), options(nomem));
+    r(out)
+}
+
+#[cube]
+pub fn sync_warp() {
+    gpu_asm!("bar.warp.sync -1;");
+}
+
+/// A barrier among the block's first `warps` warps.
+#[cube]
+pub fn sync_first_warps(#[comptime] warps: u32) {
+    let threads = comptime![warps * 32];
+    gpu_asm!("bar.sync 1, {threads};");
+}
+
+/// A barrier among the cluster's live threads that orders no memory but barrier initialization.
+#[cube]
+pub fn sync_cluster() {
+    gpu_asm!("barrier.cluster.arrive.relaxed; barrier.cluster.wait;");
+}
+
+#[cube]
+pub fn release_registers(#[comptime] keep: u32) {
+    gpu_asm!("setmaxnreg.dec.sync.aligned.u32 {keep};");
+}
+
+#[cube]
+pub fn claim_registers(#[comptime] count: u32) {
+    gpu_asm!("setmaxnreg.inc.sync.aligned.u32 {count};");
+}
+
+/// Lets the next kernel in the stream start while this one runs.
+#[cube]
+pub fn launch_dependents() {
+    gpu_asm!("griddepcontrol.launch_dependents;");
+}
+
+/// Waits until the previous kernel has finished and its writes are visible.
+#[cube]
+pub fn wait_for_previous_kernel() {
+    gpu_asm!("griddepcontrol.wait;");
+}
+
+// Shared memory and its barriers.
+
+/// The start of the block's shared memory, whose size the launch gives. A second call would declare more.
+#[cube]
+pub fn declare_shared() -> u32 {
+    let shared = Shared::<[u32]>::new_aligned_slice(1usize, 1024usize);
+    r(generic_to_shared::<u32>(shared.as_ptr()))
+}
+
+/// The same place in the shared memory of block `rank` of the cluster.
+#[cube]
+pub fn in_block(address: u32, rank: u32) -> u32 {
+    let out: u32;
+    gpu_asm!("mapa.shared::cluster.u32 {}, {}, {};", out(_) out, in(_) r(address), in(_) r(rank), options(pure, nomem));
+    r(out)
+}
+
+#[cube]
+pub fn barrier_init(barrier: u32, arrivals: u32) {
+    gpu_asm!("mbarrier.init.shared::cta.b64 [{}], {};", in(_) r(barrier), in(_) r(arrivals));
+}
+
+/// Makes initialized barriers visible to the copy engine and to the cluster.
+#[cube]
+pub fn fence_barrier_init() {
+    gpu_asm!("fence.mbarrier_init.release.cluster;");
+}
+
+/// Makes ordinary writes to shared memory visible to wgmma.
+#[cube]
+pub fn fence_async() {
+    gpu_asm!("fence.proxy.async.shared::cta;");
+}
+
+#[cube]
+pub fn barrier_arrive(barrier: u32) {
+    gpu_asm!("mbarrier.arrive.shared::cta.b64 _, [{}];", in(_) r(barrier));
+}
+
+/// Arrives at an address from [`in_block`].
+#[cube]
+pub fn barrier_arrive_remote(barrier: u32) {
+    gpu_asm!("mbarrier.arrive.shared::cluster.b64 _, [{}];", in(_) r(barrier));
+}
+
+/// Arrives, and holds the phase open until `bytes` more have landed.
+#[cube]
+pub fn barrier_expect(barrier: u32, bytes: u32) {
+    gpu_asm!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {};", in(_) r(barrier), in(_) r(bytes));
+}
+
+#[cube]
+pub fn barrier_wait(barrier: u32, parity: u32) {
+    gpu_asm!(
+        "{{ .reg .pred p; WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [{}], {}; @!p bra WAIT; }}",
+        in(_) r(barrier), in(_) r(parity)
+    );
+}
+
+// Asynchronous copies.
+
+#[cube]
+pub fn copy_bytes(to: u32, from: u64, bytes: u32, barrier: u32) {
+    gpu_asm!(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{}], [{}], {}, [{}];",
+        in(_) r(to), in(_) l(from), in(_) r(bytes), in(_) r(barrier)
+    );
+}
+
+/// The address of the tensor map that is the first parameter of `kernel`, which CubeCL cannot take.
+#[cube]
+pub fn tensor_map_parameter(#[comptime] kernel: &str) -> u64 {
+    let out: u64;
+    gpu_asm!(
+        "mov.u64 {map}, {kernel}_param_0; cvta.param.u64 {map}, {map}; prefetch.tensormap [{map}];",
+        map = out(_) out
+    );
+    l(out)
+}
+
+/// Copies one box of a tensor map; with `multicast`, to every block of the cluster in `mask`.
+#[cube]
+pub fn copy_box(to: u32, map: u64, column: u32, row: u32, barrier: u32, mask: u32, #[comptime] multicast: bool) {
+    let (qualifier, operand) = comptime![if multicast { (".multicast::cluster", ", mask") } else { ("", "") }];
+    gpu_asm!(
+        "{{ .reg .b16 mask; cvt.u16.u32 mask, {};",
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes{qualifier} [{}], [{}, {{{}, {}}}], [{}]{operand}; }}",
+        in(_) r(mask), in(_) r(to), in(_) l(map), in(_) r(column), in(_) r(row), in(_) r(barrier)
+    );
+}
+
+/// Copies 16 bytes if they `exist`; otherwise reads nothing and writes zeros.
+#[cube]
+pub fn copy_16_or_zeros(to: u32, from: u64, exist: bool) {
+    let bytes = select(exist, 16u32, 0u32);
+    gpu_asm!("cp.async.cg.shared.global [{}], [{}], 16, {};", in(_) r(to), in(_) l(from), in(_) r(bytes));
+}
+
+/// Arrives once this thread's [`copy_16_or_zeros`] have landed.
+#[cube]
+pub fn barrier_arrive_after_copies(barrier: u32) {
+    gpu_asm!("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{}];", in(_) r(barrier));
+}
+
+#[cube]
+pub fn wait_for_copies() {
+    gpu_asm!("cp.async.wait_all;");
+}
+
+/// Stores at an address from [`in_block`] and counts the bytes on that block's barrier.
+#[cube]
+pub fn store_remote(address: u32, values: F32x4, barrier: u32) {
+    gpu_asm!(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [{}], {}, [{}];",
+        in(_) r(address), in(_) value::<F32x4>(values), in(_) r(barrier)
+    );
+}
+
+// Loads and stores. `A` is the type of the address, and so picks the memory.
+
+/// The PTX state space and type of an access of 2, 4, 8 or 16 bytes.
+fn access(address_bytes: usize, bytes: u32) -> String {
+    let space = if address_bytes == 4 { "shared" } else { "global" };
+    format!(
+        "{space}{}",
+        match bytes {
+            2 => ".u16",
+            4 => ".b32",
+            8 => ".v2.b32",
+            _ => ".v4.b32",
+        }
+    )
+}
+
+/// Loads 2 or 4 bytes into a `u32`, or 8 or 16 into a vector.
+#[cube]
+pub fn load<A: Int, T: CubePrimitive>(address: A, #[comptime] bytes: u32) -> T {
+    let kind = comptime![access(size_of::<A>(), bytes)];
+    let out: T;
+    gpu_asm!("ld.{kind} {}, [{}];", out(_) out, in(_) value::<A>(address));
+    value::<T>(out)
+}
+
+#[cube]
+pub fn store<A: Int, T: CubePrimitive>(address: A, data: T, #[comptime] bytes: u32) {
+    let kind = comptime![access(size_of::<A>(), bytes)];
+    gpu_asm!("st.{kind} [{}], {};", in(_) value::<A>(address), in(_) value::<T>(data));
+}
+
+/// A predicated [`store`], which keeps an unrolled epilogue free of branches.
+#[cube]
+pub fn store_if<T: CubePrimitive>(condition: bool, address: u64, data: T, #[comptime] bytes: u32) {
+    let kind = comptime![access(8, bytes)];
+    gpu_asm!(
+        "{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p st.{kind} [{}], {}; }}",
+        in(_) r(u32::cast_from(condition)), in(_) l(address), in(_) value::<T>(data)
+    );
+}
+
+/// Appends the words of one load of any width.
+#[cube]
+pub fn load_words<A: Int>(words: &mut Sequence<u32>, address: A, #[comptime] bytes: u32) {
+    if comptime![bytes == 16] {
+        let loaded = load::<A, U32x4>(address, bytes);
+        #[unroll]
+        for i in 0..4usize {
+            words.push(loaded.extract(i));
+        }
+    } else if comptime![bytes == 8] {
+        let loaded = load::<A, U32x2>(address, bytes);
+        words.push(loaded.extract(0usize));
+        words.push(loaded.extract(1usize));
+    } else {
+        words.push(load::<A, u32>(address, bytes));
+    }
+}
+
+/// Four 8 x 8 matrices of halves; lane `l` gives the address of row `l % 8` of matrix `l / 8`.
+#[cube]
+pub fn load_matrices(address: u32) -> U32x4 {
+    let out: U32x4;
+    gpu_asm!("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {}, [{}];", out(_) out, in(_) r(address));
+    value::<U32x4>(out)
+}
+
+// Arithmetic.
+
+#[cube]
+pub fn widen_f16(bits: u32) -> f32 {
+    let out: f32;
+    gpu_asm!(
+        "{{ .reg .b16 h; cvt.u16.u32 h, {bits}; cvt.f32.f16 {out}, h; }}",
+        out = out(_) out, bits = in(_) r(bits), options(pure, nomem)
+    );
+    f(out)
+}
+
+/// Rounds two floats to a pair of halves.
+#[cube]
+pub fn narrow_pair(first: f32, second: f32, #[comptime] half: DType) -> u32 {
+    let out: u32;
+    gpu_asm!("cvt.rn.{half}x2.f32 {}, {}, {};", out(_) out, in(_) f(second), in(_) f(first), options(pure, nomem));
+    r(out)
+}
+
+/// One half of a pair in both places. It folds into the instruction that uses it.
+#[cube]
+pub fn splat(pair: u32, #[comptime] index: u32) -> u32 {
+    let out: u32;
+    gpu_asm!(
+        "{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, {pair}; mov.b32 {out}, {{h{index}, h{index}}}; }}",
+        out = out(_) out, pair = in(_) r(pair), options(pure, nomem)
+    );
+    r(out)
+}
+
+#[cube]
+pub fn fma_pairs(a: u32, b: u32, c: u32, #[comptime] half: DType) -> u32 {
+    let out: u32;
+    gpu_asm!("fma.rn.{half}x2 {}, {}, {}, {};", out(_) out, in(_) r(a), in(_) r(b), in(_) r(c), options(pure, nomem));
+    r(out)
+}
+
+#[cube]
+pub fn mul_pairs(a: u32, b: u32, #[comptime] half: DType) -> u32 {
+    let out: u32;
+    gpu_asm!("mul.rn.{half}x2 {}, {}, {};", out(_) out, in(_) r(a), in(_) r(b), options(pure, nomem));
+    r(out)
+}
+
+/// `1 / (1 + 2^x)` to about 2 units in the last place, with no branch.
+#[cube]
+pub fn logistic_base_2(x: f32) -> f32 {
+    let out: f32;
+    gpu_asm!(
+        "{{ .reg .f32 t; ex2.approx.ftz.f32 t, {x}; add.f32 t, t, 0f3F800000; rcp.approx.ftz.f32 {out}, t; }}",
+        out = out(_) out, x = in(_) f(x), options(pure, nomem)
+    );
+    f(out)
+}
+
+// Tensor cores.
+
+/// `sums + a b` for 16 rows, 16 columns and 8 tokens.
+#[cube]
+pub fn mma(a: U32x4, b_low: u32, b_high: u32, sums: F32x4, #[comptime] half: DType) -> F32x4 {
+    let out: F32x4;
+    gpu_asm!(
+        "mma.sync.aligned.m16n8k16.row.col.f32.{half}.{half}.f32 {}, {}, {{{}, {}}}, {};",
+        out(_) out, in(_) value::<U32x4>(a), in(_) r(b_low), in(_) r(b_high), in(_) value::<F32x4>(sums), options(nomem)
+    );
+    value::<F32x4>(out)
+}
+
+/// `gpu_asm!` has no `inout`, so wgmma's accumulators are PTX registers declared once by name.
+#[cube]
+pub fn declare_accumulators(#[comptime] count: u32) {
+    gpu_asm!(".reg .f32 acc<{count}>;");
+}
+
+/// Four accumulators, from `first` on.
+#[cube]
+pub fn accumulators(#[comptime] first: u32) -> F32x4 {
+    let mut sums = F32x4::empty();
+    #[unroll]
+    for i in 0..4usize {
+        let index = comptime![first as usize + i];
+        let out: f32;
+        gpu_asm!("mov.f32 {}, acc{index};", out(_) out);
+        sums.insert(i, f(out));
+    }
+    sums
+}
+
+fn accumulator_list(first: u32, count: u32) -> String {
+    (first..first + count).map(|i| format!("acc{i}")).collect::<Vec<_>>().join(",")
+}
+
+/// Starts one group of wgmmas: 64 rows by 64 columns of `fragments` times the swizzled box at `operand`.
+///
+/// The product goes to the accumulators from `first` on, and replaces them where `accumulate` is 0.
+#[cube]
+pub fn wgmma_batch(
+    fragments: &Sequence<U32x4>,
+    operand: u32,
+    accumulate: u32,
+    #[comptime] first: u32,
+    #[comptime] tokens: u32,
+    #[comptime] half: DType,
+) {
+    let list = comptime![accumulator_list(first, tokens / 2)];
+    // Rows of 128 bytes, swizzled by 128, with 1024 bytes between groups of eight rows.
+    let descriptor = u64::cast_from((operand & 0x3ffff) >> 4) | 0x4000_0040_0001_0000u64;
+    gpu_asm!("wgmma.fence.sync.aligned;");
+    #[unroll]
+    for step in 0..4usize {
+        let keeps = accumulate | comptime![step as u32];
+        let columns = descriptor + comptime![step as u64 * 2];
+        let fragment = fragments[step];
+        gpu_asm!(
+            "{{ .reg .pred p; setp.ne.b32 p, {}, 0;",
+            "wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.{half}.{half} {{{list}}}, {}, {}, p, 1, 1, 0; }}",
+            in(_) r(keeps), in(_) value::<U32x4>(fragment), in(_) l(columns)
+        );
+    }
+    gpu_asm!("wgmma.commit_group.sync.aligned;");
+}
+
+#[cube]
+pub fn wgmma_wait(#[comptime] pending: u32) {
+    gpu_asm!("wgmma.wait_group.sync.aligned {pending};");
+}

@@ -1,0 +1,38 @@
+//! The few operations of the portable decoders that have a faster form on CUDA.
+
+use crate::ptx;
+use cubecl::prelude::*;
+use kukri_formats::DType;
+
+/// Which instructions a kernel may use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    /// Inline PTX, and 64-bit indices.
+    Cuda,
+    /// What every CubeCL backend has: 32-bit integers and floats.
+    Portable,
+}
+
+/// The float whose bits are the low end of `bits`, exactly. Higher bits are ignored.
+#[cube]
+pub fn widen(bits: u32, #[comptime] dtype: DType, #[comptime] target: Target) -> f32 {
+    if comptime![dtype == DType::F32] {
+        f32::reinterpret(bits)
+    } else if comptime![dtype == DType::Bf16] {
+        f32::reinterpret(bits << 16)
+    } else if comptime![target == Target::Cuda] {
+        ptx::widen_f16(bits)
+    } else {
+        widen_f16_by_fields(bits)
+    }
+}
+
+/// Subnormals go through an integer, since portable backends may flush them as floats.
+#[cube]
+fn widen_f16_by_fields(bits: u32) -> f32 {
+    let magnitude = bits & 0x7fff;
+    let subnormal = u32::reinterpret(f32::cast_from(magnitude) * comptime![2f32.powi(-24)]);
+    let exponent_gain = select(magnitude >= 0x7c00, 255u32 - 31u32, 127u32 - 15u32);
+    let normal = (magnitude << 13) + (exponent_gain << 23);
+    f32::reinterpret(select(magnitude < 0x400, subnormal, normal) | ((bits & 0x8000) << 16))
+}

@@ -1,0 +1,151 @@
+//! The operations of a CUDA device.
+
+use super::context::Context;
+use super::error::During;
+use super::memory::Buffer;
+use super::queue::Queue;
+use super::weights::Packed;
+use crate::backend::{Backend, LinearOperands, Storage};
+use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
+use cudarc::driver::sys;
+use kukri_kernels::linear::{Addresses, Call, Plan};
+use kukri_kernels::{Launch, ceilings};
+use kukri_ops::LinearOp;
+use std::{ops::Range, sync::Arc, time::Duration};
+
+/// Far more than any L2 holds.
+const CEILING_READ_BYTES: usize = 1 << 30;
+/// About a millisecond of products; a card meets its power limit within the samples.
+const CEILING_ROUNDS: u32 = 2000;
+const CEILING_SAMPLES: usize = 40;
+
+pub(super) struct Cuda {
+    pub queue: Arc<Queue>,
+    /// Whether a product may start while the kernel before it ends.
+    pub dependent: bool,
+}
+
+pub(super) fn call(op: &LinearOp, operands: &LinearOperands) -> Call {
+    let (weight, address) = (operands.weight.get::<Packed>(), |storage: &Storage| storage.get::<Buffer>().address);
+    let addresses = Addresses {
+        weights: weight.tiles.address,
+        x: address(operands.x),
+        bias: operands.bias.map_or(0, address),
+        residual: operands.residual.map_or(0, address),
+        y: address(operands.y),
+    };
+    Call { op: *op, gain: weight.gain, addresses }
+}
+
+impl Cuda {
+    pub fn context(&self) -> &'static Context {
+        self.queue.stream.context
+    }
+
+    /// # Safety
+    /// `call` describes `operands`, and `plan` is a candidate for its problem.
+    pub unsafe fn run(&self, call: &Call, plan: &Plan, operands: &LinearOperands) -> Result<()> {
+        // Compile before taking the queue, so that other threads go on.
+        for kernel in call.kernels(plan) {
+            self.context().function(&kernel)?;
+        }
+        let LinearOperands { weight, x, bias, residual, y } = *operands;
+        self.queue.submit(
+            [weight, x, y].into_iter().chain(bias).chain(residual),
+            call.scratch_bytes(),
+            |stream, scratch| {
+                call.launches(plan, scratch).iter().try_for_each(|launch| {
+                    // SAFETY: the views lie within their buffers, which are released in the stream's order.
+                    unsafe { self.context().launch(launch, &[call.addresses.weights], stream, self.dependent) }
+                })
+            },
+        )
+    }
+
+    /// The median rate of a launch that does `amount` of work on `memory`.
+    fn rate(&self, (launch, amount): (Launch, f64), memory: &Storage) -> Result<f64> {
+        let mut times = self.time(CEILING_SAMPLES, &mut || {
+            // SAFETY: the launch was made for this memory.
+            self.queue.submit([memory], 0, |stream, _| unsafe { self.context().launch(&launch, &[], stream, false) })
+        })?;
+        times.sort();
+        Ok(amount / times[CEILING_SAMPLES / 2].as_secs_f64())
+    }
+}
+
+impl Backend for Cuda {
+    fn id(&self) -> DeviceId {
+        self.context().info.id
+    }
+
+    fn info(&self) -> Result<DeviceInfo> {
+        Ok(self.context().info.clone())
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Storage> {
+        Ok(Storage::new(Buffer::allocate(&self.queue.stream, bytes)?))
+    }
+
+    fn clear(&self, storage: &Storage) -> Result<()> {
+        let (buffer, _bound) = (storage.get::<Buffer>(), self.context().bind()?);
+        self.queue.submit([storage], 0, |stream, _| {
+            // SAFETY: the range is the whole buffer.
+            unsafe { sys::cuMemsetD8Async(buffer.address, 0, buffer.bytes, stream) }.during("clearing memory")
+        })
+    }
+
+    fn upload(&self, bytes: &[u8]) -> Result<Storage> {
+        let stream = self.queue.immediate("copying to the GPU")?;
+        let buffer = Buffer::allocate(stream, bytes.len())?;
+        buffer.write(bytes, stream)?;
+        Ok(Storage::new(buffer))
+    }
+
+    fn download(&self, storage: &Storage, range: Range<usize>) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; range.len()];
+        storage.get::<Buffer>().read(range.start, &mut bytes, self.queue.immediate("copying from the GPU")?)?;
+        Ok(bytes)
+    }
+
+    fn pack(&self, matrix: &Matrix) -> Result<Storage> {
+        Ok(Storage::new(Packed::new(self.queue.immediate("loading weights")?, matrix)?))
+    }
+
+    fn unpack(&self, weight: &Storage) -> Result<Vec<u8>> {
+        weight.get::<Packed>().unpack(self.queue.immediate("copying from the GPU")?)
+    }
+
+    fn dequantize(&self, weight: &Storage, out: &Storage) -> Result<()> {
+        let packed = weight.get::<Packed>();
+        let launch = packed.layout.dequantize(packed.rows, packed.columns);
+        let buffers = [packed.tiles.address, out.get::<Buffer>().address];
+        self.context().function(&launch.kernel)?;
+        // SAFETY: the output holds N x K floats.
+        self.queue
+            .submit([weight, out], 0, |stream, _| unsafe { self.context().launch(&launch, &buffers, stream, false) })
+    }
+
+    fn linear(&self, op: &LinearOp, operands: &LinearOperands) -> Result<()> {
+        let call = call(op, operands);
+        // SAFETY: the plan is the planner's own.
+        unsafe { self.run(&call, &self.context().plan(&call.problem())?, operands) }
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(self.queue.immediate("waiting for the GPU")?.synchronize()?)
+    }
+
+    fn time(&self, samples: usize, work: &mut dyn FnMut() -> Result<()>) -> Result<Vec<Duration>> {
+        self.queue.record(work)?.time(samples)
+    }
+
+    fn measure_ceilings(&self) -> Result<Ceilings> {
+        let memory = self.allocate(CEILING_READ_BYTES)?;
+        self.clear(&memory)?;
+        let (address, multiprocessors) = (memory.get::<Buffer>().address, self.context().info.processors as u32);
+        Ok(Ceilings {
+            bytes_per_second: self.rate(ceilings::read(address, CEILING_READ_BYTES), &memory)?,
+            operations_per_second: self.rate(ceilings::multiply(address, multiprocessors, CEILING_ROUNDS), &memory)?,
+        })
+    }
+}

@@ -1,0 +1,287 @@
+//! One GPU: its driver context, its memory pool, its loaded kernels and its plans. It lives as long as the process.
+
+use super::compiler::{cache_folder, compile};
+use super::error::{During, Error, query};
+use crate::{DeviceId, DeviceInfo};
+use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUfunction_attribute as FunctionAttribute};
+use cudarc::driver::{result, sys};
+use kukri_kernels::linear::{Gpu, Plan, Problem};
+use kukri_kernels::{Kernel, Launch, TensorMap};
+use std::collections::HashMap;
+use std::ffi::{CString, c_void};
+use std::sync::{Arc, Mutex, OnceLock};
+
+const OLDEST_DRIVER: i32 = 12080;
+const HOPPER: (u32, u32) = (9, 0);
+/// Freed memory that the pool keeps for reuse; the rest returns to the system.
+const POOL_RESERVE_BYTES: u64 = 1 << 30;
+
+/// A handle of the driver's, which any thread may use.
+#[derive(Clone, Copy)]
+pub(super) struct Handle<T>(pub T);
+
+// SAFETY: the driver is thread-safe, and these handles are never dereferenced here.
+unsafe impl<T> Send for Handle<*mut T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<*mut T> {}
+
+pub(super) type Function = Handle<sys::CUfunction>;
+
+pub(super) struct Context {
+    pub info: DeviceInfo,
+    device: sys::CUdevice,
+    raw: Handle<sys::CUcontext>,
+    pub pool: Handle<sys::CUmemoryPool>,
+    /// A cell for each kernel, so that different ones compile in parallel and none compiles twice.
+    functions: Mutex<HashMap<Kernel, Arc<OnceLock<Result<Function, Error>>>>>,
+    gpu: OnceLock<Result<Gpu, Error>>,
+    plans: Mutex<HashMap<Problem, Plan>>,
+}
+
+/// While this lives, the thread's driver calls go to one context, and may run beside someone's graph capture.
+pub(super) struct Bound(sys::CUstreamCaptureMode);
+
+impl Drop for Bound {
+    fn drop(&mut self) {
+        // SAFETY: undoes what `Context::bind` did on this thread.
+        unsafe {
+            sys::cuThreadExchangeStreamCaptureMode(&mut self.0);
+            sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut());
+        }
+    }
+}
+
+/// How many GPUs the driver sees.
+pub(super) fn device_count() -> Result<usize, Error> {
+    // SAFETY: the driver is called only once it is known to load, and writes one integer.
+    unsafe {
+        if !sys::is_culib_present() {
+            return Err(Error::NoDriver);
+        }
+        match sys::cuInit(0) {
+            sys::CUresult::CUDA_ERROR_NO_DEVICE => return Ok(0),
+            sys::CUresult::CUDA_ERROR_STUB_LIBRARY => return Err(Error::NoDriver),
+            status => status.during("starting the driver")?,
+        }
+        let version = query("reading the driver's version", |out| sys::cuDriverGetVersion(out))?;
+        if version < OLDEST_DRIVER {
+            return Err(Error::OldDriver(version));
+        }
+    }
+    Ok(result::device::get_count().during("counting GPUs")? as usize)
+}
+
+fn attribute(device: sys::CUdevice, attribute: Attribute) -> Result<u32, Error> {
+    // SAFETY: the device came from the driver.
+    Ok(unsafe { result::device::get_attribute(device, attribute) }.during("reading the GPU's properties")? as u32)
+}
+
+impl Context {
+    pub fn open(index: usize) -> Result<Context, Error> {
+        let count = device_count()?;
+        if index >= count {
+            return Err(Error::NoDevice { index, count });
+        }
+        let device = result::device::get(index as i32).during("opening the GPU")?;
+        let capability = (
+            attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        );
+        // SAFETY: the device came from the driver, and zeros are the defaults of the pool's properties.
+        unsafe {
+            let info = DeviceInfo {
+                id: DeviceId::Cuda(index),
+                name: result::device::get_name(device).during("reading the GPU's name")?,
+                compute_capability: Some(capability),
+                processors: attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+                memory_bytes: result::device::total_mem(device).during("reading the GPU's memory size")? as u64,
+                cache_bytes: attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?.into(),
+                kernels: if capability == HOPPER {
+                    vec!["streaming (mma.sync)", "tiled (wgmma)", "exact"]
+                } else {
+                    vec![]
+                },
+            };
+            let raw = Handle(result::primary_ctx::retain(device).during("opening the GPU")?);
+            let mut properties: sys::CUmemPoolProps = std::mem::zeroed();
+            properties.allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+            properties.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+            properties.location.id = index as i32;
+            let pool = query("creating a memory pool", |out| sys::cuMemPoolCreate(out, &properties))?;
+            let (threshold, mut reserve) =
+                (sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, POOL_RESERVE_BYTES);
+            sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut reserve).cast()).during("creating a memory pool")?;
+            let (functions, gpu, plans) = Default::default();
+            Ok(Context { info, device, raw, pool: Handle(pool), functions, gpu, plans })
+        }
+    }
+
+    pub fn bind(&self) -> Result<Bound, Error> {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the context is retained for ever.
+        unsafe {
+            sys::cuCtxPushCurrent_v2(self.raw.0).during("selecting the GPU")?;
+            sys::cuThreadExchangeStreamCaptureMode(&mut mode);
+        }
+        Ok(Bound(mode))
+    }
+
+    /// Compiles and loads a kernel on its first use.
+    pub fn function(&self, kernel: &Kernel) -> Result<Function, Error> {
+        let cell = self.functions.lock().unwrap().entry(*kernel).or_default().clone();
+        cell.get_or_init(|| self.load(kernel)).clone()
+    }
+
+    fn load(&self, kernel: &Kernel) -> Result<Function, Error> {
+        if let Some((major, minor)) = self.info.compute_capability.filter(|&capability| capability != HOPPER) {
+            return Err(Error::Unsupported { name: self.info.name.clone(), major, minor });
+        }
+        let compiled = compile(kernel, cache_folder().as_deref())?;
+        let shape = kernel.shape();
+        let name = CString::new(shape.name).expect("a name holds no zero byte");
+        let settings = [
+            (FunctionAttribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, self.block_shared_bytes()?),
+            // Kernels that divide L1 differently cannot share a multiprocessor.
+            (FunctionAttribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
+        ];
+        let _bound = self.bind()?;
+        // SAFETY: the image is NVRTC's output, and the module is never unloaded.
+        unsafe {
+            let module = result::module::load_data(compiled.cubin.as_ptr().cast()).during("loading a kernel")?;
+            let function = result::module::get_function(module, name).during("loading a kernel")?;
+            for (setting, value) in settings {
+                sys::cuFuncSetAttribute(function, setting, value as i32).during("loading a kernel")?;
+            }
+            // Warps that trade registers would wait for ever for ones that the block never had.
+            let count = FunctionAttribute::CU_FUNC_ATTRIBUTE_NUM_REGS;
+            let registers = query("loading a kernel", |out| sys::cuFuncGetAttribute(out, count, function))? as u32;
+            if let Some(expected) = shape.traded_registers.filter(|&expected| expected != registers) {
+                let cause = format!("it got {registers} registers, not {expected}");
+                return Err(Error::Compile { kernel: shape.name, cause });
+            }
+            Ok(Handle(function))
+        }
+    }
+
+    fn block_shared_bytes(&self) -> Result<u32, Error> {
+        attribute(self.device, Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+    }
+
+    /// What the planner needs to know.
+    pub fn gpu(&self) -> Result<Gpu, Error> {
+        self.gpu.get_or_init(|| self.describe()).clone()
+    }
+
+    /// A cluster stays within one group of multiprocessors, whose sizes vary from chip to chip.
+    fn describe(&self) -> Result<Gpu, Error> {
+        let probe = self.function(&Kernel::ReadCeiling)?;
+        let _bound = self.bind()?;
+        let mut clusters = [0; Gpu::MAX_CLUSTER];
+        for (size, count) in (1..).zip(&mut clusters) {
+            let mut cluster = launch_attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
+            (cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z) = (size, 1, 1);
+            let config = config(size, 32, self.block_shared_bytes()?, std::ptr::null_mut(), Some(&mut cluster));
+            // SAFETY: the configuration and its attribute outlive the call.
+            *count =
+                unsafe { query("counting clusters", |out| sys::cuOccupancyMaxActiveClusters(out, probe.0, &config))? }
+                    as u32;
+        }
+        let gpu = Gpu {
+            multiprocessors: self.info.processors as u32,
+            shared_bytes: attribute(self.device, Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
+            l2_bytes: self.info.cache_bytes as u32,
+            clusters,
+        };
+        tracing::debug!(target: "kukri", "{gpu:?}");
+        Ok(gpu)
+    }
+
+    pub fn plan(&self, problem: &Problem) -> Result<Plan, Error> {
+        let gpu = self.gpu()?;
+        Ok(*self.plans.lock().unwrap().entry(*problem).or_insert_with(|| {
+            let plan = problem.plan(&gpu);
+            let Problem { layout, m, n, k, .. } = problem;
+            tracing::debug!(target: "kukri", "{} M={m} N={n} K={k}: {plan:?}", layout.format);
+            plan
+        }))
+    }
+
+    /// Queues a launch. A `dependent` one may start before the stream's previous kernel ends.
+    ///
+    /// # Safety
+    /// The buffers, and the addresses among the scalars, are what the kernel needs and stay valid until it has
+    /// run. A dependent kernel waits for the previous one itself.
+    pub unsafe fn launch(
+        &self,
+        launch: &Launch,
+        buffers: &[u64],
+        stream: sys::CUstream,
+        dependent: bool,
+    ) -> Result<(), Error> {
+        let (function, shape) = (self.function(&launch.kernel)?, launch.kernel.shape());
+        let _bound = self.bind()?;
+        let (map, no_metadata) = (launch.tensor_map.map(encode).transpose()?, 0u64);
+        let mut parameters: Vec<*const c_void> = match &map {
+            Some(map) => vec![std::ptr::from_ref(map).cast(), (&raw const no_metadata).cast()],
+            None => buffers[..shape.buffers].iter().map(|address| std::ptr::from_ref(address).cast()).collect(),
+        };
+        parameters.push(launch.scalars.as_ptr().cast());
+        let mut overlap =
+            launch_attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+        overlap.value.programmaticStreamSerializationAllowed = 1;
+        let config =
+            config(launch.blocks, shape.threads, launch.shared_bytes, stream, dependent.then_some(&mut overlap));
+        // SAFETY: the parameters are laid out as `Launch` says, and the driver copies them; the caller promises the rest.
+        unsafe { sys::cuLaunchKernelEx(&config, function.0, parameters.as_mut_ptr().cast(), std::ptr::null_mut()) }
+            .during("launching a kernel")
+    }
+}
+
+fn launch_attribute(id: sys::CUlaunchAttributeID) -> sys::CUlaunchAttribute {
+    sys::CUlaunchAttribute { id, pad: [0; 4], value: sys::CUlaunchAttributeValue { pad: [0; 64] } }
+}
+
+fn config(
+    blocks: u32,
+    threads: u32,
+    shared_bytes: u32,
+    stream: sys::CUstream,
+    attribute: Option<&mut sys::CUlaunchAttribute>,
+) -> sys::CUlaunchConfig {
+    sys::CUlaunchConfig {
+        gridDimX: blocks,
+        gridDimY: 1,
+        gridDimZ: 1,
+        blockDimX: threads,
+        blockDimY: 1,
+        blockDimZ: 1,
+        sharedMemBytes: shared_bytes,
+        hStream: stream,
+        numAttrs: attribute.is_some().into(),
+        attrs: attribute.map_or(std::ptr::null_mut(), std::ptr::from_mut),
+    }
+}
+
+fn encode(map: TensorMap) -> Result<sys::CUtensorMap, Error> {
+    let (shape, pitch, box_shape) =
+        ([map.columns, map.rows], [map.row_pitch_bytes], [TensorMap::BOX_COLUMNS, map.box_rows]);
+    // SAFETY: the arrays have the lengths that rank 2 needs, and the address is only recorded.
+    unsafe {
+        query("describing the activations", |out| {
+            sys::cuTensorMapEncodeTiled(
+                out,
+                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                2,
+                map.address as *mut c_void,
+                shape.as_ptr(),
+                pitch.as_ptr(),
+                box_shape.as_ptr(),
+                [1, 1].as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        })
+    }
+}

@@ -1,0 +1,153 @@
+//! Streams, and device memory whose allocation and release are ordered on one.
+
+use super::context::{Context, Handle};
+use super::error::{During, Error, query};
+use crate::Result;
+use cudarc::driver::{result, sys};
+use std::sync::{Arc, Mutex};
+
+pub(super) struct Stream {
+    pub context: &'static Context,
+    pub raw: Handle<sys::CUstream>,
+    owned: bool,
+    /// Memory that a graph of the caller's may use, freed with the stream.
+    parked: Mutex<Vec<u64>>,
+}
+
+impl Stream {
+    pub fn new(context: &'static Context) -> Result<Stream, Error> {
+        let _bound = context.bind()?;
+        let raw = result::stream::create(result::stream::StreamKind::NonBlocking).during("creating a stream")?;
+        Ok(Stream { context, raw: Handle(raw), owned: true, parked: Mutex::default() })
+    }
+
+    /// # Safety
+    /// `raw` is a stream of this context that outlives the result.
+    pub unsafe fn borrowed(context: &'static Context, raw: sys::CUstream) -> Stream {
+        Stream { context, raw: Handle(raw), owned: false, parked: Mutex::default() }
+    }
+
+    pub fn synchronize(&self) -> Result<(), Error> {
+        let _bound = self.context.bind()?;
+        // SAFETY: the stream is alive.
+        unsafe { sys::cuStreamSynchronize(self.raw.0) }.during("running on the GPU")
+    }
+
+    /// The id of the capture that the stream's owner has begun on it, if any.
+    pub fn foreign_capture(&self) -> Result<Option<u64>, Error> {
+        if self.owned {
+            return Ok(None);
+        }
+        let _bound = self.context.bind()?;
+        let (mut id, null) = (0, std::ptr::null_mut::<()>());
+        // SAFETY: the stream is alive, the null outputs are optional, and zero means no capture.
+        let status = unsafe {
+            query("asking about a stream", |out| {
+                sys::cuStreamGetCaptureInfo_v3(
+                    self.raw.0,
+                    out,
+                    &mut id,
+                    null.cast(),
+                    null.cast(),
+                    null.cast(),
+                    null.cast(),
+                )
+            })?
+        };
+        Ok((status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE).then_some(id))
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        let Ok(_bound) = self.context.bind() else { return };
+        let parked = self.parked.get_mut().unwrap();
+        // SAFETY: no buffer refers to the parked memory, and the wait ends every use of it.
+        unsafe {
+            if !parked.is_empty() {
+                sys::cuCtxSynchronize();
+            }
+            for &address in parked.iter() {
+                sys::cuMemFree_v2(address);
+            }
+            if self.owned {
+                sys::cuStreamDestroy_v2(self.raw.0);
+            }
+        }
+    }
+}
+
+pub(super) struct Buffer {
+    pub address: u64,
+    pub bytes: usize,
+    stream: Arc<Stream>,
+    pooled: bool,
+}
+
+impl Buffer {
+    pub fn allocate(stream: &Arc<Stream>, bytes: usize) -> Result<Buffer> {
+        let context = stream.context;
+        let out_of_memory = || crate::Error::OutOfMemory { device: context.info.id, bytes };
+        if bytes as u64 > context.info.memory_bytes {
+            return Err(out_of_memory());
+        }
+        // Taken from the pool during a capture, the memory would exist only while the graph runs.
+        let pooled = stream.foreign_capture()?.is_none();
+        let _bound = context.bind()?;
+        let (mut address, size) = (0, bytes.max(1));
+        // SAFETY: the pool and the stream are alive.
+        let status = unsafe {
+            if pooled {
+                sys::cuMemAllocFromPoolAsync(&mut address, size, context.pool.0, stream.raw.0)
+            } else {
+                sys::cuMemAlloc_v2(&mut address, size)
+            }
+        };
+        if status == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+            return Err(out_of_memory());
+        }
+        status.during("allocating memory")?;
+        if !pooled {
+            stream.parked.lock().unwrap().push(address);
+        }
+        Ok(Buffer { address, bytes, stream: stream.clone(), pooled })
+    }
+
+    /// # Safety
+    /// The memory is on this GPU and outlives every use of the result.
+    pub unsafe fn borrowed(stream: &Arc<Stream>, address: u64, bytes: usize) -> Buffer {
+        Buffer { address, bytes, stream: stream.clone(), pooled: false }
+    }
+
+    /// Copies to the start of the buffer, and waits, since the source may be pinned memory.
+    pub fn write(&self, bytes: &[u8], stream: &Stream) -> Result<(), Error> {
+        assert!(bytes.len() <= self.bytes);
+        let _bound = stream.context.bind()?;
+        // SAFETY: both ranges are valid until the wait below returns.
+        unsafe { result::memcpy_htod_async(self.address, bytes, stream.raw.0) }.during("copying to the GPU")?;
+        stream.synchronize()
+    }
+
+    pub fn read(&self, offset: usize, into: &mut [u8], stream: &Stream) -> Result<(), Error> {
+        assert!(offset + into.len() <= self.bytes);
+        let _bound = stream.context.bind()?;
+        // SAFETY: both ranges are valid until the wait below returns.
+        unsafe { result::memcpy_dtoh_async(into, self.address + offset as u64, stream.raw.0) }
+            .during("copying from the GPU")?;
+        stream.synchronize()
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if !self.pooled {
+            return;
+        }
+        if !matches!(self.stream.foreign_capture(), Ok(None)) {
+            return self.stream.parked.lock().unwrap().push(self.address);
+        }
+        let Ok(_bound) = self.stream.context.bind() else { return };
+        // SAFETY: the release is ordered after all work on the stream that allocated the memory.
+        unsafe { sys::cuMemFreeAsync(self.address, self.stream.raw.0) };
+    }
+}
