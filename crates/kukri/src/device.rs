@@ -43,8 +43,14 @@ pub struct Ceilings {
 pub struct Device(pub(crate) Arc<dyn Backend>);
 
 impl Device {
+    /// The CPU, with the widest instruction set that it has. `KUKRI_THREADS` sets the number of threads.
     pub fn cpu() -> Device {
-        Device(Arc::new(cpu::Cpu::new()))
+        Device(cpu::best())
+    }
+
+    /// The CPU without its vector extensions, to compare with. Only weights made on this handle are affected.
+    pub fn portable_cpu() -> Device {
+        Device(cpu::portable())
     }
 
     pub fn cuda(index: usize) -> Result<Device> {

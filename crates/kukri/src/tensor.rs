@@ -1,6 +1,7 @@
 //! Dense arrays on a device.
 
 use crate::backend::Storage;
+use crate::cpu::zeroed;
 use crate::{DType, Device, Error, Result};
 use kukri_ops::View;
 use rayon::prelude::*;
@@ -27,7 +28,7 @@ impl Tensor {
 
     /// Rounds row-major values to `dtype` and copies them to the device.
     pub fn from_f32(device: &Device, values: &[f32], shape: &[usize], dtype: DType) -> Result<Tensor> {
-        let mut bytes = vec![0; values.len() * dtype.size()];
+        let mut bytes = zeroed(values.len() * dtype.size())?;
         let elements = bytes.par_chunks_exact_mut(dtype.size()).zip(values).with_min_len(PARALLEL_ELEMENTS);
         elements.for_each(|(element, &value)| dtype.write(value, element));
         Tensor::from_bytes(device, &bytes, shape, dtype)
@@ -90,8 +91,10 @@ impl Tensor {
         let (span, dtype) = (self.view.byte_span(), self.dtype());
         let bytes = self.device.0.download(&self.storage, span.clone())?;
         let element = |index| dtype.read(&bytes[self.view.position(index) * dtype.size() - span.start..]);
-        let indices = (0..self.view.element_count()).into_par_iter();
-        Ok(indices.with_min_len(PARALLEL_ELEMENTS).map(element).collect())
+        let mut values = zeroed(self.view.element_count())?;
+        let places = values.par_iter_mut().enumerate().with_min_len(PARALLEL_ELEMENTS);
+        places.for_each(|(index, value)| *value = element(index));
+        Ok(values)
     }
 
     /// Whether the stretches of memory that the two tensors span meet.

@@ -161,10 +161,57 @@ fn activate(activation: Activation, x: f64) -> f64 {
     match activation {
         Activation::Relu if x < 0.0 => 0.0,
         Activation::Relu => x,
-        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Silu => x / (1.0 + libm::exp(-x)),
         Activation::Gelu => {
             let inner = std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3));
-            0.5 * x * (1.0 + inner.tanh())
+            0.5 * x * (1.0 + libm::tanh(inner))
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use kukri_formats::{Group, Int4, Int4Mode};
+
+    /// Every weight is one.
+    fn ones(rows: usize) -> Matrix<'static> {
+        let format = Format::Int4(Int4 { mode: Int4Mode::Plain, group: Group::Of32, scales: DType::F16 });
+        Matrix::new(format, rows, 32, vec![0x11; rows * 16]).unwrap()
+    }
+
+    #[test]
+    fn the_activation_comes_between_the_bias_and_the_residual() {
+        let (weight, bias, residual) = (ones(2), Some(&[-40.0, 1.0][..]), Some(&[-2.0, 4.0][..]));
+        let product = Product { weight: &weight, x: &[1.0; 32], bias, activation: Some(Activation::Relu), residual };
+        assert_eq!(product.reference().error(&[-2.0, 37.0]), 0.0);
+    }
+
+    #[test]
+    fn activations_have_their_known_values() {
+        assert!((activate(Activation::Silu, 1.0) - 0.731_058_578_6).abs() < 1e-9);
+        assert!((activate(Activation::Gelu, 1.0) - 0.841_191_990_6).abs() < 1e-9);
+    }
+
+    #[test]
+    fn a_small_token_counts_alone_from_64_outputs_on() {
+        let x = [[1.0; 32], [1024.0; 32]].concat();
+        let error = |n| Product::new(&ones(n), &x).reference().error(&[vec![48.0; n], vec![32768.0; n]].concat());
+        assert_eq!(error(64), 0.5);
+        assert!((error(63) - 0.5 / 1024.0).abs() < 1e-9);
+    }
+
+    #[test]
+    fn a_sample_judges_its_own_rows_but_no_nan_passes() {
+        let reference = Product::new(&ones(3), &[1.0; 32]).reference_for_rows([2]);
+        assert_eq!(reference.error(&[0.0, 0.0, 40.0]), 0.25);
+        assert_eq!(reference.error(&[f32::NAN, 32.0, 32.0]), f64::INFINITY);
+        assert_eq!(Product::new(&ones(1), &[f32::NAN; 32]).reference().error(&[0.0]), f64::INFINITY);
+    }
+
+    #[test]
+    fn only_zero_matches_zero() {
+        let reference = Product::new(&ones(1), &[0.0; 32]).reference();
+        assert_eq!((reference.error(&[-0.0]), reference.error(&[1e-30])), (0.0, f64::INFINITY));
     }
 }

@@ -147,3 +147,43 @@ impl View2 {
         self.rows * self.columns == 0 || nested(columns, rows) || nested(rows, columns)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use std::collections::HashSet;
+
+    fn views() -> impl Strategy<Value = View> {
+        (prop::collection::vec((0..4usize, 0..7usize), 0..4), 0..3usize).prop_map(|(axes, offset)| {
+            let (shape, strides): (Vec<_>, Vec<_>) = axes.into_iter().unzip();
+            View::new(DType::F16, &shape, &strides, offset).unwrap()
+        })
+    }
+
+    fn bytes(view: &View) -> Vec<usize> {
+        (0..view.element_count()).map(|index| view.position(index) * view.dtype.size()).collect()
+    }
+
+    // Backends write through raw pointers on the strength of these.
+    proptest! {
+        #[test]
+        fn the_span_holds_every_element(view in views()) {
+            prop_assert!(bytes(&view).iter().all(|byte| view.byte_span().contains(byte)));
+        }
+
+        #[test]
+        fn merging_moves_no_element(view in views()) {
+            let Ok(merged) = view.merged("x") else { return Ok(()) };
+            let rows = (0..merged.rows).flat_map(|row| (0..merged.columns).map(move |column| merged.byte(row, column)));
+            prop_assert_eq!(rows.collect::<Vec<_>>(), bytes(&view));
+        }
+
+        #[test]
+        fn a_disjoint_view_repeats_no_element(view in views()) {
+            if view.merged("y").is_ok_and(|merged| merged.is_disjoint()) {
+                prop_assert_eq!(bytes(&view).into_iter().collect::<HashSet<_>>().len(), view.element_count());
+            }
+        }
+    }
+}

@@ -1,10 +1,12 @@
-//! Host memory: allocation that can fail, and the buffers behind tensors.
+//! Host memory: allocation that can fail, pages for weights and buffers for tensors.
 
 use super::pool::Turn;
+use super::simd::Word;
 use crate::{DType, DeviceId, Error, Result};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 use kukri_ops::View2;
+use std::ops::{Deref, DerefMut};
 use std::{alloc, cell::UnsafeCell, marker::PhantomData, slice};
 
 /// `len` zeros, or [`Error::OutOfMemory`] where `vec!` would abort.
@@ -22,19 +24,46 @@ pub fn zeroed<T: Pod>(len: usize) -> Result<Vec<T>> {
     Ok(unsafe { Vec::from_raw_parts(items.cast(), len, len) })
 }
 
-pub fn out_of_memory<T>(len: usize) -> Error {
+fn out_of_memory<T>(len: usize) -> Error {
     Error::OutOfMemory { device: DeviceId::Cpu, bytes: len.saturating_mul(size_of::<T>()) }
 }
 
+/// A weight's words.
+pub struct Pages(Vec<Word>);
+
+impl Pages {
+    pub const HUGE_PAGE_WORDS: usize = (2 << 20) / size_of::<Word>();
+
+    pub fn zeroed(words: usize) -> Result<Pages> {
+        zeroed(words).map(Pages)
+    }
+}
+
+impl Deref for Pages {
+    type Target = [Word];
+
+    fn deref(&self) -> &[Word] {
+        &self.0
+    }
+}
+
+impl DerefMut for Pages {
+    fn deref_mut(&mut self) -> &mut [Word] {
+        &mut self.0
+    }
+}
+
 /// A tensor's memory, in words so that every element type is aligned.
-pub struct Buffer(UnsafeCell<Vec<u32>>);
+pub struct Buffer(Box<UnsafeCell<[u32]>>);
 
 // SAFETY: every access borrows the `Turn`, which one thread holds at a time.
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
     pub fn zeroed(bytes: usize) -> Result<Buffer> {
-        Ok(Buffer(zeroed(bytes.div_ceil(size_of::<u32>()))?.into()))
+        let words = Box::into_raw(zeroed::<u32>(bytes.div_ceil(size_of::<u32>()))?.into_boxed_slice());
+        // SAFETY: the pointer came from a box, and a cell has the layout of its contents.
+        Ok(Buffer(unsafe { Box::from_raw(words as *mut UnsafeCell<[u32]>) }))
     }
 
     pub fn copy_of(bytes: &[u8]) -> Result<Buffer> {
@@ -43,6 +72,7 @@ impl Buffer {
         Ok(buffer)
     }
 
+    /// The whole buffer, rounded up to words.
     pub fn bytes<'a>(&'a self, _turn: &'a mut Turn) -> &'a mut [u8] {
         // SAFETY: no other access can exist while the turn is borrowed exclusively.
         cast_slice_mut(unsafe { &mut *self.0.get() })
@@ -50,10 +80,9 @@ impl Buffer {
 
     /// The elements of `view`, to share among the turn's tasks.
     pub fn grid<'a>(&'a self, view: View2, _turn: &'a Turn) -> Grid<'a> {
-        // SAFETY: only the turn's thread makes grids, and this borrows the vector's header, not its elements.
-        let words = unsafe { &mut *self.0.get() };
-        assert!(view.rows * view.columns == 0 || view.byte(view.rows - 1, view.columns - 1) < 4 * words.len());
-        Grid { base: words.as_mut_ptr().cast(), view, buffer: PhantomData }
+        let is_empty = view.rows == 0 || view.columns == 0;
+        assert!(is_empty || view.byte(view.rows - 1, view.columns - 1) < size_of_val(&*self.0));
+        Grid { base: self.0.get().cast(), view, buffer: PhantomData }
     }
 }
 

@@ -1,29 +1,57 @@
 //! The CPU backend.
+//!
+//! `layout` derives from a format's description where its bits go, `packed` moves them there, and `decode` reads them
+//! back for the kernels in `int8` and `exact`, which are written once over `simd`. `product` deals the work to `pool`.
 
+mod ceilings;
+mod decode;
 mod epilogue;
+mod exact;
 mod host;
+mod int8;
+mod kernels;
+mod layout;
 mod memory;
+mod packed;
 mod pool;
+mod product;
+mod simd;
 
 use crate::backend::{Backend, LinearOperands, Storage};
-use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
-use epilogue::Epilogue;
-use kukri_ops::LinearOp;
-use memory::{Buffer, zeroed};
+use crate::{Ceilings, DType, DeviceId, DeviceInfo, Matrix, Result};
+use kernels::Kernels;
+use kukri_ops::{LinearOp, View2};
+use memory::Buffer;
+use packed::Packed;
 use pool::Turn;
-use std::hint::black_box;
+use simd::{LANES, Simd};
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub(crate) struct Cpu;
+pub(crate) use memory::zeroed;
 
-impl Cpu {
-    pub fn new() -> Cpu {
-        Cpu
+/// The backend for the widest instruction set that this processor has.
+pub(crate) fn best() -> Arc<dyn Backend> {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = simd::Avx2::detect() {
+        return Arc::new(Cpu(avx2));
     }
+    portable()
 }
 
-impl Backend for Cpu {
+pub(crate) fn portable() -> Arc<dyn Backend> {
+    Arc::new(Cpu(simd::Portable))
+}
+
+struct Cpu<S>(S);
+
+struct Weight {
+    packed: Packed,
+    kernels: Box<dyn Kernels>,
+}
+
+impl<S: Simd> Backend for Cpu<S> {
     fn id(&self) -> DeviceId {
         DeviceId::Cpu
     }
@@ -36,7 +64,7 @@ impl Backend for Cpu {
             processors: pool::thread_count(),
             memory_bytes: host::memory_bytes(),
             cache_bytes: host::cache_bytes(),
-            kernels: vec!["portable"],
+            kernels: vec![S::NAME],
         })
     }
 
@@ -60,34 +88,32 @@ impl Backend for Cpu {
     }
 
     fn pack(&self, matrix: &Matrix) -> Result<Storage> {
-        Ok(Storage::new(Matrix::new(matrix.format(), matrix.rows(), matrix.columns(), matrix.bytes().to_vec())?))
+        let packed = Packed::new(self.0, matrix, &Turn::wait())?;
+        Ok(Storage::new(Weight { kernels: kernels::select(self.0, &packed.layout), packed }))
     }
 
     fn unpack(&self, weight: &Storage) -> Result<Vec<u8>> {
-        Ok(weight.get::<Matrix>().bytes().to_vec())
+        weight.get::<Weight>().packed.unpack(&Turn::wait())
     }
 
     fn dequantize(&self, weight: &Storage, out: &Storage) -> Result<()> {
-        let values = weight.get::<Matrix>().dequantize();
-        out.get::<Buffer>().bytes(&mut Turn::wait()).copy_from_slice(bytemuck::cast_slice(&values));
+        let (turn, Weight { packed, kernels }) = (Turn::wait(), weight.get());
+        let (rows, columns) = (packed.rows, packed.columns);
+        let view = View2 { dtype: DType::F32, rows, columns, row_stride: columns, column_stride: 1, offset: 0 };
+        let out = out.get::<Buffer>().grid(view, &turn);
+        turn.for_each(packed.panel_count(), |panel| {
+            kernels.dequantize(packed.panel(panel), &mut |first_column, values| {
+                for (row, values) in (panel * LANES..rows).zip(values) {
+                    // SAFETY: no other task has this panel's rows.
+                    unsafe { out.write(row, first_column, values) }
+                }
+            });
+        });
         Ok(())
     }
 
     fn linear(&self, op: &LinearOp, operands: &LinearOperands) -> Result<()> {
-        let turn = Turn::wait();
-        let (grid, mut x) = (operands.x.get::<Buffer>().grid(op.x, &turn), zeroed(op.m() * op.k())?);
-        turn.for_each_chunk(&mut x, op.k(), |token, values| grid.read(token, 0, values));
-        let (matrix, epilogue) = (operands.weight.get::<Matrix>(), Epilogue::new(op, operands, &turn));
-        turn.for_each(op.n(), |row| {
-            let mut weights = vec![0.0; op.k()];
-            matrix.dequantize_row(row, &mut weights);
-            for (token, x) in x.chunks(op.k()).enumerate() {
-                let sum: f64 = x.iter().zip(&weights).map(|(x, weight)| f64::from(x * weight)).sum();
-                // SAFETY: this task alone finishes this row's outputs.
-                unsafe { epilogue.finish(token, row, &mut [sum as f32]) }
-            }
-        });
-        Ok(())
+        product::linear(op, operands, &Turn::wait())
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -104,13 +130,6 @@ impl Backend for Cpu {
     }
 
     fn measure_ceilings(&self) -> Result<Ceilings> {
-        let (turn, mut words) = (Turn::wait(), zeroed::<u32>(host::cache_bytes() as usize)?);
-        words.fill(1);
-        let start = Instant::now();
-        turn.for_each_chunk(&mut words, 1 << 18, |_, words| _ = black_box(words.iter().fold(0, |a, b| a ^ b)));
-        let bytes_per_second = size_of_val(&words[..]) as f64 / start.elapsed().as_secs_f64();
-        let start = Instant::now();
-        turn.for_each(1 << 14, |_| _ = black_box(black_box(&words[..4096]).iter().map(|a| a * a).sum::<u32>()));
-        Ok(Ceilings { bytes_per_second, operations_per_second: (2 << 26) as f64 / start.elapsed().as_secs_f64() })
+        ceilings::measure(self.0, &Turn::wait())
     }
 }

@@ -59,10 +59,11 @@ impl Turn {
         }
     }
 
-    /// Calls `task` on each run of `chunk_len` items, with the run's index, in parallel.
-    pub fn for_each_chunk<T: Send>(&self, items: &mut [T], chunk_len: usize, task: impl Fn(usize, &mut [T]) + Sync) {
-        let chunks: Vec<_> = items.chunks_mut(chunk_len).map(Mutex::new).collect();
-        self.for_each(chunks.len(), |index| task(index, &mut chunks[index].lock().expect("a chunk is claimed once")));
+    /// Calls `task` on each item, in parallel.
+    pub fn for_each_of<T: Send>(&self, items: impl Iterator<Item = T>, task: impl Fn(T) + Sync) {
+        let items: Vec<_> = items.map(|item| Mutex::new(Some(item))).collect();
+        let take = |index: usize| items[index].lock().ok()?.take();
+        self.for_each(items.len(), |index| task(take(index).expect("an index is claimed once")));
     }
 }
 
@@ -112,5 +113,23 @@ fn wait_until(ready: impl Fn() -> bool, rest: fn()) {
     let start = Instant::now();
     while !ready() {
         if start.elapsed() < SPIN { std::hint::spin_loop() } else { rest() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_reaches_the_caller_after_every_task_and_spares_the_pool() {
+        let calls = AtomicUsize::new(0);
+        let task = |index| {
+            calls.fetch_add(1, Ordering::Relaxed);
+            assert_ne!(index, 50, "on purpose");
+        };
+        assert!(panic::catch_unwind(|| Turn::wait().for_each(100, task)).is_err());
+        assert_eq!(calls.load(Ordering::Relaxed), 100);
+        Turn::wait().for_each(50, task);
+        assert_eq!(calls.load(Ordering::Relaxed), 150);
     }
 }

@@ -1,7 +1,7 @@
 //! The table of error bounds, on ordinary data.
 
-use crate::Suite;
 use crate::case::{Case, FEW_AND_MANY, FORMATS, check_all, label};
+use crate::{Suite, on_cpu};
 use kukri::{DType, Format, Precision};
 
 pub fn register(suite: &mut Suite) {
@@ -31,11 +31,9 @@ pub fn register(suite: &mut Suite) {
     suite.add("accuracy::exact_on_long_rows", move |device| long.check(device));
 
     // A GPU would compile a kernel for each.
-    suite.add_where(
-        |target| target != "cuda",
-        "accuracy::every_format",
-        move |device| check_all(device, Format::all().flat_map(|format| [Case::new(format, few), exact(format, few)])),
-    );
+    suite.add_where(on_cpu, "accuracy::every_format", move |device| {
+        check_all(device, Format::all().flat_map(|format| [Case::new(format, few), exact(format, few)]))
+    });
 }
 
 fn exact(format: Format, m: usize) -> Case {

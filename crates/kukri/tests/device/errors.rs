@@ -63,12 +63,13 @@ fn aliasing(device: &Device) -> Outcome {
     Ok(())
 }
 
-/// Both requests are for a pebibyte, which not even a system that overcommits will grant.
+/// Each request is for a pebibyte, which not even a system that overcommits will grant.
 fn too_little_memory(device: &Device) -> Outcome {
     let cause = format!("{} has too little free memory", device.id());
     assert_refused(Tensor::zeros(device, &[1 << 24, 1 << 24], F32), &cause);
     let x = Tensor::zeros(device, &[128], F32)?.as_strided(&[1 << 30, 128], &[0, 1], 0)?;
     assert_refused(linear(&x, &weight(device, 1 << 18)?), &cause);
+    assert_refused(x.as_strided(&[1 << 24, 1 << 24], &[0, 0], 0)?.to_f32(), "cpu has too little free memory");
     Case::new(INT4, 3).check(device)
 }
 

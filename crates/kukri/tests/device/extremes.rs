@@ -1,7 +1,7 @@
 //! Values that overflow, underflow or cancel in a careless kernel.
 
 use crate::case::{Case, FEW_AND_MANY, FORMATS, INT4, INT4_AFFINE, all, assert_same_bits, check_all, label};
-use crate::{Outcome, Suite};
+use crate::{Outcome, Suite, on_cpu};
 use kukri::formats::description::Home;
 use kukri::ops::reference::Inputs;
 use kukri::{DType, Device, Format, Matrix, Tensor, Weight, linear};
@@ -35,6 +35,8 @@ pub fn register(suite: &mut Suite) {
             let cases = cases(format, &DType::ALL, move |case| Case { values, inputs, ..case.shape(96, 4096) });
             suite.add(format!("extremes::{pattern}::{name}"), move |device| check_all(device, cases.clone()));
         }
+        suite
+            .add_where(on_cpu, format!("extremes::largest_codes::{name}"), move |device| largest_codes(device, format));
         if let Some(scale) = format.description().scale {
             let [tiny, huge] = if scale.float.dtype == DType::F16 { [1e-6, 6e4] } else { [1e-12, 1e12] };
             for (size, largest) in [("tiny", tiny), ("huge", huge)] {
@@ -63,8 +65,8 @@ fn cases(format: Format, dtypes: &[DType], adjust: impl Fn(Case) -> Case) -> Vec
     dtypes.iter().flat_map(|&dtype| FEW_AND_MANY.map(|m| adjust(Case::new(format, m).dtype(dtype)))).collect()
 }
 
-/// The same codes, with every stored scale and offset multiplied so that the greatest is `largest`.
-fn rescaled(matrix: &Matrix, largest: f32) -> Outcome<Matrix<'static>> {
+/// The type and the first byte of every stored scale and offset.
+fn floats(matrix: &Matrix) -> Vec<(DType, usize)> {
     let description = matrix.format().description();
     let (header_bytes, block_bytes) = (description.row_header_bytes as usize, description.block_bytes as usize);
     let mut floats = Vec::new();
@@ -77,12 +79,30 @@ fn rescaled(matrix: &Matrix, largest: f32) -> Outcome<Matrix<'static>> {
             floats.extend(homes.step_by(block_bytes).map(|home| (float.dtype, home + float.byte as usize)));
         }
     }
-    let mut bytes = matrix.bytes().to_vec();
+    floats
+}
+
+/// The same codes, with every stored scale and offset multiplied so that the greatest is `largest`.
+fn rescaled(matrix: &Matrix, largest: f32) -> Outcome<Matrix<'static>> {
+    let (floats, mut bytes) = (floats(matrix), matrix.bytes().to_vec());
     let greatest = floats.iter().map(|&(dtype, at)| dtype.read(&bytes[at..]).abs()).fold(0.0, f32::max);
     for (dtype, at) in floats {
         dtype.write(dtype.read(&bytes[at..]) / greatest * largest, &mut bytes[at..]);
     }
     Ok(Matrix::new(matrix.format(), matrix.rows(), matrix.columns(), bytes)?)
+}
+
+/// The largest codes meet the largest int8 activations, which would saturate a sum kept in 16 bits for too long.
+fn largest_codes(device: &Device, format: Format) -> Outcome {
+    let case = Case { values: |_, _| -1.0, ..Case::new(format, 2).dtype(DType::F32) };
+    let random = case.matrix()?;
+    all([0xff, 0x77, 0x80].map(|codes| {
+        let mut bytes = vec![codes; random.bytes().len()];
+        for (dtype, at) in floats(&random) {
+            dtype.write(dtype.read(&random.bytes()[at..]), &mut bytes[at..]);
+        }
+        case.check_with(device, &Matrix::new(format, case.n, case.k, bytes)?)
+    }))
 }
 
 /// The activations and the results fit f16, but the weights, or sums of raw codes, do not.

@@ -36,6 +36,11 @@ fn main() -> ExitCode {
     libtest_mimic::run(&Arguments::from_args(), suite.trials).exit_code()
 }
 
+/// Picks the CPU, with each instruction set, for [`Suite::add_where`].
+fn on_cpu(target: &str) -> bool {
+    target.ends_with("cpu")
+}
+
 struct Target {
     name: &'static str,
     /// A device that is present but cannot be opened fails its tests.
@@ -51,12 +56,13 @@ struct Suite {
 impl Suite {
     fn new() -> Suite {
         let cpu = Target { name: "cpu", device: Ok(Device::cpu()), absent: false };
+        let portable = Target { name: "portable_cpu", device: Ok(Device::portable_cpu()), absent: false };
         let cuda = Target {
             name: "cuda",
             device: Device::cuda(0).map_err(|error| error.to_string()),
             absent: Device::list().is_ok_and(|devices| !devices.contains(&DeviceId::Cuda(0))),
         };
-        Suite { targets: vec![cpu, cuda], trials: Vec::new() }
+        Suite { targets: vec![cpu, portable, cuda], trials: Vec::new() }
     }
 
     /// Adds a test for each device.

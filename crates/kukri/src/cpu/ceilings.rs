@@ -1,0 +1,64 @@
+//! The most that the kernels' threads and instructions can do on this machine.
+
+use super::decode::prefetch_beyond;
+use super::host;
+use super::layout::QUADS;
+use super::memory::Pages;
+use super::pool::{Turn, thread_count};
+use super::simd::{LANES, Simd, Word, vectorized};
+use crate::{Ceilings, Result};
+use std::hint::black_box;
+use std::time::Instant;
+
+/// The fastest of these counts, since other programs only ever slow one down.
+const TRIALS: usize = 8;
+
+pub fn measure<S: Simd>(simd: S, turn: &Turn) -> Result<Ceilings> {
+    Ok(Ceilings { bytes_per_second: read_bandwidth(simd, turn)?, operations_per_second: int8_rate(simd, turn) })
+}
+
+fn read_bandwidth<S: Simd>(simd: S, turn: &Turn) -> Result<f64> {
+    let bytes = (8 * host::cache_bytes()).clamp(1 << 28, 1 << 30) as usize;
+    let mut words = Pages::zeroed(bytes / size_of::<Word>())?;
+    // Pages that were never written all read from one page of zeros.
+    turn.for_each_of(words.chunks_mut(Pages::HUGE_PAGE_WORDS), |words| words.fill([1; LANES]));
+    let read = |words: &[Word]| {
+        vectorized!(simd, {
+            let mut folded = simd.splat_int(0);
+            for line @ [a, b] in words.as_chunks().0 {
+                prefetch_beyond(simd, line);
+                folded = simd.xor(folded, simd.xor(simd.ints(a), simd.ints(b)));
+            }
+            black_box(folded);
+        })
+    };
+    Ok(best_rate(bytes, || turn.for_each_of(words.chunks(Pages::HUGE_PAGE_WORDS), read)))
+}
+
+/// Dot products of 4-bit codes in registers with activations in the first-level cache, and no scales.
+fn int8_rate<S: Simd>(simd: S, turn: &Turn) -> f64 {
+    const CHUNKS: usize = 512;
+    const PASSES: usize = 128;
+    let (x, tasks) = ([[[1; 4]; QUADS]; CHUNKS], 16 * thread_count());
+    let task = |_| {
+        vectorized!(simd, {
+            let (codes, mut folded) = (black_box([simd.splat_int(1); QUADS]), simd.splat_int(0));
+            for _ in 0..PASSES {
+                for x in black_box(&x) {
+                    folded = simd.xor(folded, simd.dot::<4>(&codes, x));
+                }
+            }
+            black_box(folded);
+        })
+    };
+    best_rate(2 * tasks * PASSES * size_of_val(&x) * LANES, || turn.for_each(tasks, task))
+}
+
+fn best_rate(amount: usize, work: impl Fn()) -> f64 {
+    let rate = |_| {
+        let start = Instant::now();
+        work();
+        amount as f64 / start.elapsed().as_secs_f64()
+    };
+    (0..TRIALS).map(rate).fold(0.0, f64::max)
+}

@@ -1,0 +1,101 @@
+//! AVX2 with FMA and F16C: Intel since Haswell, AMD since Excavator.
+
+use super::{Lanes, Quad, Simd, Word, steps_in_16_bits};
+use bytemuck::cast;
+use std::arch::x86_64::*;
+
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Avx2> {
+        let present = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+        (present && is_x86_feature_detected!("f16c")).then_some(Avx2(()))
+    }
+}
+
+/// Methods whose bodies may use the instruction set, and nothing else that is unsafe.
+macro_rules! intrinsics {
+    ($(fn $name:ident $(<const $constant:ident>)? ($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        fn $name $(<const $constant: usize>)? (self, $($argument: $type),*) $(-> $result)? {
+            // SAFETY: `self` exists, so `Avx2::detect` found these instructions.
+            unsafe { $body }
+        }
+    )*};
+}
+
+impl Simd for Avx2 {
+    const NAME: &'static str = "avx2";
+
+    type Ints = __m256i;
+    type Floats = __m256;
+
+    #[inline(always)]
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn with_features<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `self` exists, so `Avx2::detect` found these instructions.
+        unsafe { with_features(kernel) }
+    }
+
+    #[inline(always)]
+    fn ints(self, word: &Word) -> __m256i {
+        cast(*word)
+    }
+
+    #[inline(always)]
+    fn load(self, lanes: &Lanes) -> __m256 {
+        cast(lanes.0)
+    }
+
+    #[inline(always)]
+    fn store(self, a: __m256) -> Lanes {
+        Lanes(cast(a))
+    }
+
+    intrinsics! {
+        fn prefetch(address: *const Word) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+
+        fn splat_int(value: u32) -> __m256i { _mm256_set1_epi32(value as i32) }
+        fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
+        fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
+        fn sub_ints(a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi32(a, b) }
+        fn shift_left(a: __m256i, bits: u32) -> __m256i { _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32)) }
+        fn shift_right(a: __m256i, bits: u32) -> __m256i { _mm256_srlv_epi32(a, _mm256_set1_epi32(bits as i32)) }
+
+        fn to_floats(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
+        fn f32_bits(a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
+        fn f16_bits(a: __m256i) -> __m256 {
+            let low = _mm256_and_si256(a, _mm256_set1_epi32(0xffff));
+            _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low)))
+        }
+
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+
+        fn dot<const BITS>(codes: &[__m256i], x: &[Quad]) -> __m256i {
+            // Widening takes a multiplier's turn, so pairs of products stay in 16 bits for as long as they must fit.
+            let (mut wide, mut narrow) = (_mm256_setzero_si256(), _mm256_setzero_si256());
+            for step in 0..codes.len() {
+                let (code, x) = (codes[step], _mm256_set1_epi32(cast(x[step])));
+                let pairs = match BITS {
+                    // The instruction takes one side as unsigned, and would saturate on 255: x takes the code's sign.
+                    8 => _mm256_maddubs_epi16(_mm256_abs_epi8(code), _mm256_sign_epi8(x, code)),
+                    _ => _mm256_maddubs_epi16(code, x),
+                };
+                narrow = _mm256_add_epi16(narrow, pairs);
+                if (step + 1) % steps_in_16_bits(BITS) == 0 || step + 1 == codes.len() {
+                    wide = _mm256_add_epi32(wide, _mm256_madd_epi16(narrow, _mm256_set1_epi16(1)));
+                    narrow = _mm256_setzero_si256();
+                }
+            }
+            wide
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! The few vector operations in which the kernels are written. A lane is a row of the weight.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod portable;
+
+#[cfg(target_arch = "x86_64")]
+pub use avx2::Avx2;
+pub use portable::Portable;
+
+pub const LANES: usize = 8;
+
+/// 32 bits of each of [`LANES`] rows.
+pub type Word = [u32; LANES];
+
+/// Four int8 activations: what a lane's four bytes of codes meet in one step.
+pub type Quad = [i8; 4];
+
+/// A float for each lane, aligned so that it never straddles cache lines.
+#[derive(Clone, Copy, Default)]
+#[repr(align(32))]
+pub struct Lanes(pub [f32; LANES]);
+
+/// An instruction set. A value of the type proves that the processor has it.
+///
+/// Everything between [`Simd::run`] and these methods must be `#[inline(always)]`, or it is compiled without the set.
+pub trait Simd: Copy + Send + Sync + 'static {
+    const NAME: &'static str;
+
+    type Ints: Copy;
+    type Floats: Copy;
+
+    /// Calls `kernel`, compiled for this instruction set.
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R;
+    /// A hint; any address will do.
+    fn prefetch(self, address: *const Word);
+
+    fn ints(self, word: &Word) -> Self::Ints;
+    fn splat_int(self, value: u32) -> Self::Ints;
+    fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn sub_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn shift_left(self, a: Self::Ints, bits: u32) -> Self::Ints;
+    fn shift_right(self, a: Self::Ints, bits: u32) -> Self::Ints;
+
+    /// The value of each signed integer.
+    fn to_floats(self, a: Self::Ints) -> Self::Floats;
+    /// The f32 with each lane's bits.
+    fn f32_bits(self, a: Self::Ints) -> Self::Floats;
+    /// The f16 in each lane's low half.
+    fn f16_bits(self, a: Self::Ints) -> Self::Floats;
+
+    fn load(self, lanes: &Lanes) -> Self::Floats;
+    fn store(self, a: Self::Floats) -> Lanes;
+    fn splat(self, value: f32) -> Self::Floats;
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`, rounded once or twice.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+
+    /// In each lane, the sum of the products of its bytes of `codes` with `x`, which never holds -128.
+    ///
+    /// Codes are unsigned numbers of `BITS` bits, except that those of 8 bits are signed.
+    fn dot<const BITS: usize>(self, codes: &[Self::Ints], x: &[Quad]) -> Self::Ints;
+}
+
+/// How many pairs of products of codes and activations are sure to fit an i16 together.
+const fn steps_in_16_bits(code_bits: usize) -> usize {
+    let largest_code = if code_bits == 8 { 128 } else { (1 << code_bits) - 1 };
+    i16::MAX as usize / (2 * largest_code * 127)
+}
+
+/// Evaluates an expression through [`Simd::run`].
+macro_rules! vectorized {
+    ($simd:expr, $kernel:expr) => {
+        $simd.run(
+            #[inline(always)]
+            move || $kernel,
+        )
+    };
+}
+pub(super) use vectorized;
