@@ -6,6 +6,7 @@ use crate::{DType, DeviceId, Error, Result};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 use kukri_ops::View2;
+use memmap2::MmapMut;
 use std::ops::{Deref, DerefMut};
 use std::{alloc, cell::UnsafeCell, marker::PhantomData, slice};
 
@@ -28,14 +29,19 @@ fn out_of_memory<T>(len: usize) -> Error {
     Error::OutOfMemory { device: DeviceId::Cpu, bytes: len.saturating_mul(size_of::<T>()) }
 }
 
-/// A weight's words.
-pub struct Pages(Vec<Word>);
+/// Words on huge pages where the system has them: streaming through small ones misses the TLB every 4 KiB.
+pub struct Pages(MmapMut);
 
 impl Pages {
     pub const HUGE_PAGE_WORDS: usize = (2 << 20) / size_of::<Word>();
 
     pub fn zeroed(words: usize) -> Result<Pages> {
-        zeroed(words).map(Pages)
+        let map =
+            MmapMut::map_anon(words.saturating_mul(size_of::<Word>())).map_err(|_| out_of_memory::<Word>(words))?;
+        // A refusal costs only speed.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::HugePage);
+        Ok(Pages(map))
     }
 }
 
@@ -43,13 +49,13 @@ impl Deref for Pages {
     type Target = [Word];
 
     fn deref(&self) -> &[Word] {
-        &self.0
+        cast_slice(&self.0)
     }
 }
 
 impl DerefMut for Pages {
     fn deref_mut(&mut self) -> &mut [Word] {
-        &mut self.0
+        cast_slice_mut(&mut self.0)
     }
 }
 
