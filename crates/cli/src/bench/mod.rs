@@ -102,11 +102,7 @@ impl Bench<'_> {
 
         // A product is launched as the handle of its activations says.
         let upload = |&launch| {
-            let handle = if launch == Launch::Plain {
-                bail!("this build has no plain launches: use --launch dependent")
-            } else {
-                self.device.clone()
-            };
+            let handle = if launch == Launch::Plain { self.device.with_plain_launches() } else { self.device.clone() };
             Ok((launch, Tensor::from_bytes(&handle, &activations, &[most, k], dtype)?))
         };
         let uploads = self.args.launch.iter().map(upload).collect::<Result<Vec<_>>>()?;
