@@ -41,7 +41,7 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
     {
         bail!(
             "{format} at M = {m}, N = {n}, K = {k} has an error of {error:.1e}, above the bound of {bound:.1e}: \
-             unless the weights are not finite or the results overflow --out-dtype, report this as a bug"
+             check that the weights are finite, and try --precision exact --dtype f32 to rule out rounding"
         );
     }
     Ok(())
