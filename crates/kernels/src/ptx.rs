@@ -91,6 +91,11 @@ pub fn sync_cluster() {
 }
 
 #[cube]
+pub fn sync_cluster_ordered() {
+    gpu_asm!("barrier.cluster.arrive; barrier.cluster.wait;");
+}
+
+#[cube]
 pub fn release_registers(#[comptime] keep: u32) {
     gpu_asm!("setmaxnreg.dec.sync.aligned.u32 {keep};");
 }

@@ -4,7 +4,8 @@ use super::epilogue::{Epilogue, Output, PIECE_TOKENS, Strided};
 use super::fragment::Decoder;
 use super::ring::BARRIER_BYTES;
 use super::{
-    ExactKernel, Gain, Plan, Problem, Product, StageArguments, StageKernel, StreamingKernel, TiledKernel, exact, stage,
+    ExactKernel, Gain, Plan, Problem, Product, Rings, StageArguments, StageKernel, StreamingKernel, TiledKernel, exact,
+    stage,
 };
 use crate::packed::{CHUNK, Layout};
 use crate::{Kernel, Launch, TensorMap};
@@ -105,12 +106,12 @@ impl Call {
         let kernel = self.kernel(plan);
         match *plan {
             Plan::Streaming(plan) => {
-                Launch::new(kernel, plan.blocks, plan.shared_bytes, &Product { weight_stages: plan.stages, ..product })
+                let product = Product { row_parts: plan.blocks / plan.tile.split, ..with_rings(plan.rings, product) };
+                Launch::new(kernel, plan.blocks, plan.rings.shared_bytes, &product)
             }
             Plan::Tiled(plan) => {
-                let (weight_stages, activation_stages, band_tiles) =
-                    (plan.weight_stages, plan.activation_stages, plan.band_tiles);
-                let product = Product { weight_stages, activation_stages, band_tiles, ..product };
+                let product = with_rings(plan.rings, product);
+                let product = Product { row_parts: plan.row_parts, band_tiles: plan.band_tiles, ..product };
                 let map = TensorMap {
                     address: product.x,
                     rows: product.output.m.into(),
@@ -118,7 +119,7 @@ impl Call {
                     row_pitch_bytes: product.x_pitch,
                     box_rows: plan.tile.tokens / plan.tile.sharers,
                 };
-                Launch { tensor_map: Some(map), ..Launch::new(kernel, plan.blocks, plan.shared_bytes, &product) }
+                Launch { tensor_map: Some(map), ..Launch::new(kernel, plan.blocks, plan.rings.shared_bytes, &product) }
             }
             Plan::Exact => {
                 let blocks = product.strips * product.output.m.div_ceil(PIECE_TOKENS);
@@ -191,6 +192,11 @@ impl Call {
         let fitting = STAGING_BYTES / self.staged_pitch(kernel);
         self.op.m().min((fitting / ROUND_TOKENS).max(1) * ROUND_TOKENS)
     }
+}
+
+fn with_rings(rings: Rings, product: Product) -> Product {
+    let Rings { weight_stages, activation_stages, flying_stages, lead_stages, .. } = rings;
+    Product { weight_stages, activation_stages, flying_stages, lead_stages, ..product }
 }
 
 fn strided(buffer: u64, view: View2, first_token: usize) -> Strided {

@@ -2,6 +2,7 @@
 
 mod epilogue;
 pub(crate) mod exact;
+mod fetcher;
 mod fragment;
 mod launches;
 mod planner;
@@ -14,7 +15,7 @@ pub(crate) mod tiled;
 pub use exact::ExactKernel;
 pub use fragment::Gain;
 pub use launches::{Addresses, Call};
-pub use planner::{Gpu, Plan, Problem, StreamingPlan, TiledPlan};
+pub use planner::{Gpu, Plan, Problem, Rings, StreamingPlan, TiledPlan};
 pub(crate) use stage::StageArguments;
 pub use stage::StageKernel;
 pub use streaming::{StreamingKernel, StreamingTile};
@@ -38,7 +39,11 @@ arguments! {
         pub k: u32,
         pub output: Output,
         pub weight_stages: u32,
+        pub flying_stages: u32,
+        pub lead_stages: u32,
         pub activation_stages: u32,
+        /// Runs that the strips are dealt into.
+        pub row_parts: u32,
         /// Tiles of tokens in a band.
         pub band_tiles: u32,
     }

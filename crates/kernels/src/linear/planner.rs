@@ -64,8 +64,7 @@ pub enum Plan {
 pub struct StreamingPlan {
     pub tile: StreamingTile,
     pub blocks: u32,
-    pub stages: u32,
-    pub shared_bytes: u32,
+    pub rings: Rings,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,10 +72,38 @@ pub struct StreamingPlan {
 pub struct TiledPlan {
     pub tile: Tile,
     pub blocks: u32,
+    pub row_parts: u32,
+    pub band_tiles: u32,
+    pub rings: Rings,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rings {
     pub weight_stages: u32,
     pub activation_stages: u32,
-    pub band_tiles: u32,
+    pub flying_stages: u32,
+    pub lead_stages: u32,
     pub shared_bytes: u32,
+}
+
+impl Rings {
+    /// A stage of weights lasts as long as `ratio` stages of activations.
+    fn fit(shared_bytes: u32, fixed_bytes: u32, weight_bytes: u32, activation_bytes: u32, ratio: u32) -> Option<Rings> {
+        let room = shared_bytes.checked_sub(fixed_bytes)?;
+        // Both rings reach about equally far along K, and the weights take what is left.
+        let weight_stages = (room / (weight_bytes + activation_bytes * ratio)).clamp(2, MAX_STAGES);
+        let activation_stages = (room.checked_sub(weight_stages * weight_bytes)? / activation_bytes).min(MAX_STAGES);
+        let weight_stages = ((room - activation_stages * activation_bytes) / weight_bytes).min(MAX_STAGES);
+        let flying_stages = (48u32 << 10).div_ceil(weight_bytes).clamp(2, weight_stages);
+        let lead_stages = (80u32 << 10).div_ceil(weight_bytes);
+        (activation_stages > ratio.min(2)).then_some(Rings {
+            weight_stages,
+            activation_stages,
+            flying_stages,
+            lead_stages,
+            shared_bytes,
+        })
+    }
 }
 
 impl Problem {
@@ -134,11 +161,19 @@ impl Problem {
     /// Every tensor-core plan that is valid for this problem.
     pub fn candidates(&self, gpu: &Gpu) -> Vec<Plan> {
         let mut plans = Vec::new();
-        if self.m <= 2 * REPRODUCIBLE_TOKENS {
+        if self.m <= REPRODUCIBLE_TOKENS {
             plans.extend(self.streaming_tiles(gpu).filter_map(|tile| self.streaming(tile, gpu)).map(Plan::Streaming));
         }
-        if self.m > REPRODUCIBLE_TOKENS / 2 {
-            plans.extend(self.tiles().filter_map(|tile| self.tiled(tile, gpu)).map(Plan::Tiled));
+        if self.m > 0 {
+            plans.extend(
+                self.tiles()
+                    .flat_map(|tile| {
+                        [(false, true), (true, true), (false, false)]
+                            .into_iter()
+                            .filter_map(move |(both, fill)| self.tiled(tile, both, fill, gpu))
+                    })
+                    .map(Plan::Tiled),
+            );
         }
         plans
     }
@@ -169,10 +204,10 @@ impl Problem {
         if tile.warps() > 14 || tile.slices() > self.chunks() {
             return None;
         }
-        let shared_bytes = gpu.block_bytes(2);
-        let stages = shared_bytes.checked_sub(tile.fixed_bytes())? / tile.stage_bytes(self.layout, self.m);
-        let blocks = gpu.concurrent_clusters(tile.split) * tile.split;
-        (stages >= 2).then_some(StreamingPlan { tile, blocks, stages: stages.min(MAX_STAGES), shared_bytes })
+        let (weight_bytes, activation_bytes) =
+            (tile.weight_stage_bytes(self.layout), tile.activation_stage_bytes(self.m));
+        let rings = Rings::fit(gpu.block_bytes(2), tile.fixed_bytes(), weight_bytes, activation_bytes, 1)?;
+        Some(StreamingPlan { tile, blocks: gpu.concurrent_clusters(tile.split) * tile.split, rings })
     }
 
     fn tiles(&self) -> impl Iterator<Item = Tile> {
@@ -186,7 +221,7 @@ impl Problem {
         chosen.dedup();
         for tokens in chosen {
             for (groups, slabs) in [(1, 1), (2, 1), (3, 1), (4, 1), (2, 2)] {
-                for (sharers, split) in [(1, 1), (2, 1), (1, 2), (2, 2), (1, 3), (1, 4), (1, 6), (1, 8)] {
+                for (sharers, split) in [(1, 1), (2, 1), (1, 2), (1, 3), (1, 4), (1, 6), (1, 8)] {
                     for resident in [1, 2] {
                         let stage_boxes = (256 / resident / tokens).clamp(1, 4);
                         let stage_boxes = 1 << stage_boxes.ilog2();
@@ -198,7 +233,7 @@ impl Problem {
         tiles.into_iter()
     }
 
-    pub fn tiled(&self, tile: Tile, gpu: &Gpu) -> Option<TiledPlan> {
+    pub fn tiled(&self, tile: Tile, both: bool, fill: bool, gpu: &Gpu) -> Option<TiledPlan> {
         let token_tiles = self.m.div_ceil(tile.tokens);
         let turns = self.strips().div_ceil(tile.strips() * tile.sharers).checked_mul(token_tiles)?;
         let concurrent = gpu.concurrent_clusters(tile.cluster());
@@ -210,34 +245,34 @@ impl Problem {
         if tile.split > self.chunks() || (tile.split > 1 && turns > concurrent * tile.resident) {
             return None;
         }
-        let shared_bytes = gpu.block_bytes(tile.resident);
-        let room = shared_bytes - BARRIER_BYTES;
         let (weight_bytes, activation_bytes) = (tile.weight_stage_bytes(self.layout), tile.activation_stage_bytes());
-        // Both rings reach about equally far along K, and the weights take what is left.
-        let chunk_bytes = weight_bytes + activation_bytes * 4 / tile.stage_boxes;
-        let weight_stages = (room / chunk_bytes).clamp(2, MAX_STAGES);
-        let activation_stages = (room.checked_sub(weight_stages * weight_bytes)? / activation_bytes).min(MAX_STAGES);
-        let weight_stages = ((room - activation_stages * activation_bytes) / weight_bytes).min(MAX_STAGES);
-        if activation_stages < 3 || tile.reduction().shared_bytes() > room {
+        let rings = Rings::fit(
+            gpu.block_bytes(tile.resident),
+            BARRIER_BYTES,
+            weight_bytes,
+            activation_bytes,
+            4 / tile.stage_boxes,
+        )?;
+        if BARRIER_BYTES + tile.reduction().shared_bytes() > rings.shared_bytes {
             return None;
         }
         let tile_activation_bytes = u64::from(tile.tokens) * u64::from(self.k) * 2;
         let widest_band = (u64::from(gpu.l2_bytes / 3) / tile_activation_bytes).max(2) as u32;
         let band_tiles = token_tiles.div_ceil(token_tiles.div_ceil(widest_band));
-        let clusters = if tile.split > 1 {
-            turns
-        } else if tile.resident == 1 || turns <= concurrent {
-            turns.min(concurrent)
+        let slots = if both { concurrent * 2 } else { concurrent };
+        if (tile.split > 1 && turns > slots) || (both && (tile.resident == 1 || turns <= concurrent)) {
+            return None;
+        }
+        // Narrower parts that fill the last wave cost no time, and spread the loads over every multiprocessor.
+        let row_turns = if fill {
+            (turns.next_multiple_of(slots) / token_tiles).min(self.strips().div_ceil(tile.sharers))
         } else {
-            turns.min(concurrent * 2)
+            turns / token_tiles
         };
-        Some(TiledPlan {
-            tile,
-            blocks: clusters * tile.cluster(),
-            weight_stages,
-            activation_stages,
-            band_tiles,
-            shared_bytes,
-        })
+        if !fill && turns.next_multiple_of(slots) / token_tiles == row_turns {
+            return None;
+        }
+        let blocks = (row_turns * token_tiles).min(slots) * tile.cluster();
+        Some(TiledPlan { tile, blocks, row_parts: row_turns * tile.sharers, band_tiles, rings })
     }
 }

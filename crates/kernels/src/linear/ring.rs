@@ -1,6 +1,5 @@
 //! A ring of shared-memory stages between the warps that fill them and the warps that multiply.
 
-use super::Product;
 use crate::ptx::*;
 use cubecl::prelude::*;
 
@@ -34,6 +33,11 @@ impl Ring {
             barrier_init(self.barriers + UNIT_POS * 16, fillers);
             barrier_init(self.barriers + UNIT_POS * 16 + 8, emptiers);
         }
+    }
+
+    /// Another place in the same ring, at its start.
+    pub fn rewound(&self) -> Ring {
+        Ring::new(self.barriers, self.start, self.stage_bytes, self.stages)
     }
 
     pub fn end(&self) -> u32 {
@@ -77,38 +81,18 @@ impl Ring {
         }
         self.advance();
     }
-
-    /// Fills the next stage from one thread: up to `slot_tiles` tiles from each of `strips` strips, where they exist.
-    ///
-    /// Weights never change once packed, so this does not wait for the previous kernel.
-    pub fn fetch_weights(
-        &mut self,
-        product: &Product,
-        first_strip: u32,
-        strips: u32,
-        first_chunk: u32,
-        #[comptime] slot_tiles: u32,
-        #[comptime] tile_bytes: u32,
-    ) {
-        let bytes = remaining(first_chunk, product.chunks, slot_tiles) * tile_bytes;
-        let strip_bytes = u64::cast_from(product.chunks) * comptime![tile_bytes as u64];
-        let mut from = product.weights
-            + u64::cast_from(first_strip) * strip_bytes
-            + u64::cast_from(first_chunk) * comptime![tile_bytes as u64];
-        self.wait_until_empty();
-        barrier_expect(self.full_barrier(), strips * bytes);
-        for strip in 0..select(bytes == 0, 0u32, strips) {
-            copy_bytes(self.data() + strip * comptime![slot_tiles * tile_bytes], from, bytes, self.full_barrier());
-            from += strip_bytes;
-        }
-        self.advance();
-    }
 }
 
 /// How many of the `most` items from `first` on come before `end`.
 #[cube]
 pub fn remaining(first: u32, end: u32, most: u32) -> u32 {
     min(end - min(first, end), most)
+}
+
+/// Where part `index` starts, when `items` are dealt into `parts` runs that differ by one at most.
+#[cube]
+pub fn part_start(index: u32, parts: u32, items: u32) -> u32 {
+    index * (items / parts) + min(index, items % parts)
 }
 
 /// Waits until every barrier of the cluster is initialized.

@@ -8,9 +8,10 @@
 
 use super::Product;
 use super::epilogue::{Epilogue, PIECE_TOKENS};
+use super::fetcher::Fetcher;
 use super::fragment::{Decoder, Factors, decode, load_factors, load_quarter};
 use super::reduction::{self, Reduction, block_in_split};
-use super::ring::{BARRIER_BYTES, Ring, publish_barriers, remaining};
+use super::ring::{BARRIER_BYTES, Ring, SECOND_RING_BARRIERS, part_start, publish_barriers, remaining};
 use crate::Shape;
 use crate::packed::{CHUNK, Layout, QUARTER};
 use crate::ptx::*;
@@ -61,12 +62,11 @@ impl StreamingTile {
         BARRIER_BYTES + self.reduction().shared_bytes()
     }
 
-    /// A stage holds the pass's tiles and then a row of activations for each token.
-    pub(super) fn stage_bytes(self, layout: Layout, m: u32) -> u32 {
-        self.weight_bytes(layout) + m * self.row_pitch()
+    pub(super) fn activation_stage_bytes(self, m: u32) -> u32 {
+        m * self.row_pitch()
     }
 
-    fn weight_bytes(self, layout: Layout) -> u32 {
+    pub(super) fn weight_stage_bytes(self, layout: Layout) -> u32 {
         self.strips() * self.slice_warps * layout.tile_bytes()
     }
 
@@ -98,56 +98,57 @@ struct Share {
 pub fn streaming(product: &Product, #[comptime] kernel: StreamingKernel) {
     let (tile, layout) = comptime![(kernel.tile, kernel.decoder.layout)];
     let (warps, split) = comptime![(tile.warps(), tile.split)];
-    launch_dependents();
     let shared = declare_shared();
-    let stage_bytes = product.output.m * comptime![tile.row_pitch()] + comptime![tile.weight_bytes(layout)];
-    let mut ring = Ring::new(shared, shared + comptime![tile.fixed_bytes()], stage_bytes, product.weight_stages);
-    // One arrival comes with the weights, and one from each lane that copies activations.
-    ring.initialize(33u32, warps);
+    let (start, weight_bytes) = (shared + comptime![tile.fixed_bytes()], comptime![tile.weight_stage_bytes(layout)]);
+    let x_bytes = product.output.m * comptime![tile.row_pitch()];
+    let mut weights = Ring::new(shared, start, weight_bytes, product.weight_stages);
+    let mut activations = Ring::new(shared + SECOND_RING_BARRIERS, weights.end(), x_bytes, product.activation_stages);
+    weights.initialize(1u32, warps);
+    activations.initialize(32u32, warps);
     reduction::initialize(shared, comptime![tile.reduction()]);
     publish_barriers(split);
 
-    let (cluster, clusters) = (CUBE_POS_X / split, CUBE_COUNT_X / split);
-    let (each, spare) = (product.strips / clusters, product.strips % clusters);
     let share = Share {
-        first_strip: cluster * each + min(cluster, spare),
-        end_strip: (cluster + 1) * each + min(cluster + 1, spare),
+        first_strip: part_start(CUBE_POS_X / split, product.row_parts, product.strips),
+        end_strip: part_start(CUBE_POS_X / split + 1, product.row_parts, product.strips),
         first_chunk: block_in_split(comptime![tile.reduction()]) * comptime![tile.slice_warps],
     };
     let warp = warp_index();
     if warp == warps {
         if elect() {
-            fetch_weights(&mut ring, product, &share, kernel);
+            fetch_weights(&weights, product, &share, kernel);
         }
     } else if warp < warps {
-        consume(shared, &mut ring, product, &share, warp, kernel);
+        consume(shared, &mut weights, &mut activations, product, &share, warp, kernel);
     } else {
-        fetch_activations(&mut ring, product, &share, kernel);
+        fetch_activations(&mut activations, product, &share, tile);
     }
 }
 
 #[cube]
-fn fetch_weights(ring: &mut Ring, product: &Product, share: &Share, #[comptime] kernel: StreamingKernel) {
+fn fetch_weights(ring: &Ring, product: &Product, share: &Share, #[comptime] kernel: StreamingKernel) {
     let (tile, tile_bytes) = comptime![(kernel.tile, kernel.decoder.layout.tile_bytes())];
+    let passes = (share.end_strip - share.first_strip).div_ceil(comptime![tile.strips()]);
+    let steps = (product.chunks - share.first_chunk).div_ceil(comptime![tile.slices()]);
+    let mut fetcher = Fetcher::new(ring, passes * steps, product);
     for first_strip in range_stepped(share.first_strip, share.end_strip, comptime![tile.strips()]) {
         let strips = remaining(first_strip, share.end_strip, comptime![tile.strips()]);
         for chunk in range_stepped(share.first_chunk, product.chunks, comptime![tile.slices()]) {
-            ring.fetch_weights(product, first_strip, strips, chunk, comptime![tile.slice_warps], tile_bytes);
+            fetcher.fetch(product, first_strip, strips, chunk, comptime![tile.slice_warps], tile_bytes);
         }
     }
 }
 
 /// Copies the tokens' rows, with zeros past column K.
 #[cube]
-fn fetch_activations(ring: &mut Ring, product: &Product, share: &Share, #[comptime] kernel: StreamingKernel) {
-    let (tile, layout) = comptime![(kernel.tile, kernel.decoder.layout)];
+fn fetch_activations(ring: &mut Ring, product: &Product, share: &Share, #[comptime] tile: StreamingTile) {
     wait_for_previous_kernel();
     for _pass in range_stepped(share.first_strip, share.end_strip, comptime![tile.strips()]) {
         for chunk in range_stepped(share.first_chunk, product.chunks, comptime![tile.slices()]) {
             ring.wait_until_empty();
             let column = chunk * CHUNK + lane_index() * 8;
             let mut from = product.x + u64::cast_from(column) * 2;
-            let mut to = ring.data() + lane_index() * 16 + comptime![tile.weight_bytes(layout)];
+            let mut to = ring.data() + lane_index() * 16;
             for _token in 0..product.output.m {
                 #[unroll]
                 for slice in 0..comptime![tile.slice_warps] {
@@ -167,7 +168,8 @@ fn fetch_activations(ring: &mut Ring, product: &Product, share: &Share, #[compti
 #[cube]
 fn consume(
     shared: u32,
-    ring: &mut Ring,
+    weights: &mut Ring,
+    activations: &mut Ring,
     product: &Product,
     share: &Share,
     warp: u32,
@@ -177,14 +179,14 @@ fn consume(
     let (pieces, chains) = comptime![(tile.pieces as usize, tile.chains())];
     let (slice, own_strip) =
         (warp % comptime![tile.slice_warps], warp / comptime![tile.slice_warps] * comptime![tile.warp_strips]);
-    let weights = (own_strip * comptime![tile.slice_warps] + slice) * comptime![layout.tile_bytes()];
+    let own_tile = (own_strip * comptime![tile.slice_warps] + slice) * comptime![layout.tile_bytes()];
     // Tokens past the last read the last one's row again: a tensor core keeps its columns apart.
     let mut rows = Sequence::<u32>::new();
     #[unroll]
     for piece in 0..comptime![tile.pieces] {
         let token = min(lane_index() % 8 + comptime![piece * PIECE_TOKENS], product.output.m - 1);
         let column_bytes = slice * comptime![CHUNK * 2] + lane_index() / 8 * 16;
-        rows.push(token * comptime![tile.row_pitch()] + column_bytes + comptime![tile.weight_bytes(layout)]);
+        rows.push(token * comptime![tile.row_pitch()] + column_bytes);
     }
 
     for first_strip in range_stepped(share.first_strip, share.end_strip, comptime![tile.strips()]) {
@@ -196,11 +198,13 @@ fn consume(
             sums[i] = F32x4::new(0f32);
         }
         for chunk in range_stepped(share.first_chunk, product.chunks, comptime![tile.slices()]) {
-            ring.wait_until_full();
+            weights.wait_until_full();
+            activations.wait_until_full();
             if own_strip < strips && chunk + slice < product.chunks {
-                multiply(&mut sums, ring.data(), weights, &rows, product.gain, kernel);
+                multiply(&mut sums, weights.data() + own_tile, activations.data(), &rows, product.gain, kernel);
             }
-            ring.release();
+            weights.release();
+            activations.release();
         }
 
         wait_for_previous_kernel();
@@ -237,12 +241,12 @@ fn consume(
     }
 }
 
-/// Adds one chunk of the warp's strips. `weights` and `rows` count from the start of the stage.
+/// Adds one chunk of the warp's strips. `rows` count from `activations`.
 #[cube]
 fn multiply(
     sums: &mut Array<F32x4>,
-    stage: u32,
-    weights: u32,
+    first_tile: u32,
+    activations: u32,
     rows: &Sequence<u32>,
     gain: f32,
     #[comptime] kernel: StreamingKernel,
@@ -253,7 +257,7 @@ fn multiply(
     let mut factors = Sequence::<Factors>::new();
     #[unroll]
     for strip in 0..strips {
-        tiles.push(stage + weights + comptime![strip as u32 * tile.slice_warps * decoder.layout.tile_bytes()]);
+        tiles.push(first_tile + comptime![strip as u32 * tile.slice_warps * decoder.layout.tile_bytes()]);
         factors.push(load_factors(tiles[strip], gain, decoder));
     }
     #[unroll]
@@ -263,7 +267,7 @@ fn multiply(
         #[unroll]
         for load in 0..comptime![2 * pieces] {
             let column = comptime![quarter * QUARTER + (load / pieces) as u32 * 32];
-            operands.push(load_matrices(stage + rows[comptime![load % pieces]] + comptime![column * 2]));
+            operands.push(load_matrices(activations + rows[comptime![load % pieces]] + comptime![column * 2]));
         }
         #[unroll]
         for strip in 0..strips {

@@ -6,9 +6,10 @@
 
 use super::Product;
 use super::epilogue::{Epilogue, PIECE_TOKENS};
+use super::fetcher::Fetcher;
 use super::fragment::{Decoder, Factors, Quarter, decode, load_factors, load_quarter};
 use super::reduction::{self, Reduction, block_in_split};
-use super::ring::{BARRIER_BYTES, Ring, SECOND_RING_BARRIERS, publish_barriers, remaining};
+use super::ring::{BARRIER_BYTES, Ring, SECOND_RING_BARRIERS, part_start, publish_barriers};
 use crate::Shape;
 use crate::packed::{CHUNK, Layout, QUARTER};
 use crate::ptx::*;
@@ -116,6 +117,7 @@ struct Schedule {
 #[derive(CubeType)]
 struct Corner {
     strip: u32,
+    strips: u32,
     token: u32,
 }
 
@@ -123,7 +125,7 @@ struct Corner {
 impl Schedule {
     fn new(product: &Product, #[comptime] tile: Tile) -> Schedule {
         let (cluster, split) = comptime![(tile.cluster(), tile.split)];
-        let row_turns = product.strips.div_ceil(comptime![tile.strips() * tile.sharers]);
+        let row_turns = product.row_parts / comptime![tile.sharers];
         let token_tiles = product.output.m.div_ceil(comptime![tile.tokens]);
         let slice = block_in_split(comptime![tile.reduction()]);
         Schedule {
@@ -142,8 +144,11 @@ impl Schedule {
         let width = min(product.band_tiles, self.token_tiles - band_start);
         let in_band = turn % self.band_turns;
         let sharers = comptime![tile.sharers];
+        let part = in_band / width * sharers + CUBE_POS_X % sharers;
+        let strip = part_start(part, product.row_parts, product.strips);
         Corner {
-            strip: (in_band / width * sharers + CUBE_POS_X % sharers) * comptime![tile.strips()],
+            strip,
+            strips: part_start(part + 1, product.row_parts, product.strips) - strip,
             token: (band_start + in_band % width) * comptime![tile.tokens],
         }
     }
@@ -154,7 +159,6 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
     let (tile, layout) = comptime![(kernel.tile, kernel.decoder.layout)];
     let warps = comptime![tile.warps()];
     declare_accumulators(comptime![tile.accumulators()]);
-    launch_dependents();
     let shared = declare_shared();
     let (x_bytes, weight_bytes) = comptime![(tile.activation_stage_bytes(), tile.weight_stage_bytes(layout))];
     let mut activations = Ring::new(shared, shared + BARRIER_BYTES, x_bytes, product.activation_stages);
@@ -170,7 +174,7 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
         release_registers(comptime![Tile::PRODUCER_REGISTERS]);
         if elect() {
             if warp == warps {
-                fetch_weights(&mut weights, product, &schedule, kernel);
+                fetch_weights(&weights, product, &schedule, kernel);
             } else if warp == warps + 1 {
                 fetch_activations(&mut activations, product, &schedule, tile);
             }
@@ -185,19 +189,20 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
         }
         if comptime![tile.sharers > 1 && tile.split == 1] {
             // A block's barriers must outlive its partners' arrivals on them.
-            sync_cluster();
+            sync_cluster_ordered();
         }
     }
 }
 
 #[cube]
-fn fetch_weights(ring: &mut Ring, product: &Product, schedule: &Schedule, #[comptime] kernel: TiledKernel) {
+fn fetch_weights(ring: &Ring, product: &Product, schedule: &Schedule, #[comptime] kernel: TiledKernel) {
     let (tile, tile_bytes) = comptime![(kernel.tile, kernel.decoder.layout.tile_bytes())];
+    let turns = (schedule.turns - schedule.first_turn).div_ceil(schedule.turn_step);
+    let mut fetcher = Fetcher::new(ring, turns * (schedule.end_chunk - schedule.first_chunk), product);
     for turn in range_stepped(schedule.first_turn, schedule.turns, schedule.turn_step) {
         let corner = schedule.corner(turn, product, tile);
-        let strips = remaining(corner.strip, product.strips, comptime![tile.strips()]);
         for chunk in schedule.first_chunk..schedule.end_chunk {
-            ring.fetch_weights(product, corner.strip, strips, chunk, 1u32, tile_bytes);
+            fetcher.fetch(product, corner.strip, corner.strips, chunk, 1u32, tile_bytes);
         }
     }
 }
@@ -338,19 +343,11 @@ fn finish(shared: u32, product: &Product, corner: &Corner, warp: u32, #[comptime
         let strip = warp + comptime![slab * tile.warps()];
         if comptime![tile.split > 1] {
             reduction::send(shared, &sums, strip, block_in_split(reduction), reduction);
-        } else {
+        } else if strip < corner.strips {
             product.output.store(&sums, corner.strip + strip, corner.token, epilogue);
         }
     }
     if comptime![tile.split > 1] {
-        reduction::finish(
-            shared,
-            &product.output,
-            corner.strip,
-            comptime![tile.strips()],
-            corner.token,
-            reduction,
-            epilogue,
-        );
+        reduction::finish(shared, &product.output, corner.strip, corner.strips, corner.token, reduction, epilogue);
     }
 }
