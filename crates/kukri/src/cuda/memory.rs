@@ -61,13 +61,12 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         let Ok(_bound) = self.context.bind() else { return };
-        let parked = self.parked.get_mut().unwrap();
-        // SAFETY: no buffer refers to the parked memory, and the wait ends every use of it.
+        let parked = std::mem::take(self.parked.get_mut().unwrap());
+        // Waiting for the whole context would invalidate every capture under way in it.
+        let idle = !parked.is_empty() && matches!(self.foreign_capture(), Ok(None)) && self.synchronize().is_ok();
+        // SAFETY: no buffer refers to the parked memory, and the caller's graphs on other streams have ended.
         unsafe {
-            if !parked.is_empty() {
-                sys::cuCtxSynchronize();
-            }
-            for &address in parked.iter() {
+            for address in parked.into_iter().filter(|_| idle) {
                 sys::cuMemFree_v2(address);
             }
             if self.owned {

@@ -63,8 +63,9 @@ impl Device {
     ///
     /// # Safety
     /// The stream belongs to this GPU's primary context, and outlives the handle and its tensors. The handle, and
-    /// every operand of a captured product, outlive the graph. A tensor or weight that is used on more than one
-    /// stream is dropped only after its work has ended, and the caller orders its reads and writes.
+    /// every operand of a captured product, outlive the graph and its runs. A tensor or weight that is used on
+    /// more than one stream is dropped only after its work has ended, and the caller orders its reads and
+    /// writes.
     pub unsafe fn on_cuda_stream(&self, stream: *mut c_void) -> Result<Device> {
         let cuda = self.as_cuda()?;
         // SAFETY: the caller's promise.
