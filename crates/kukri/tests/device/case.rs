@@ -60,6 +60,12 @@ pub fn assert_same_bits(actual: &[f32], expected: &[f32], what: impl std::fmt::D
     }
 }
 
+#[track_caller]
+pub fn assert_refused(result: kukri::Result<impl std::fmt::Debug>, cause: &str) {
+    let message = result.expect_err(cause).to_string();
+    assert!(message.contains(cause) && !message.contains('\n'), "expected one line about {cause:?}, got {message:?}");
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
     pub format: Format,

@@ -1,23 +1,16 @@
 //! Bad operands give a one-line error that names the cause, and leave the device usable.
 
-use crate::case::{Case, INT4};
-use crate::{Outcome, Suite};
+use crate::case::{Case, INT4, assert_refused};
+use crate::{Outcome, Suite, on_cuda};
 use kukri::DType::{Bf16, F32};
 use kukri::{Device, Linear, Matrix, Tensor, Weight, linear};
-use std::fmt::Debug;
 
 pub fn register(suite: &mut Suite) {
     suite.add("errors::shape_mismatch", shape_mismatch);
     suite.add("errors::bad_views", bad_views);
     suite.add("errors::aliasing", aliasing);
     suite.add("errors::too_little_memory", too_little_memory);
-    suite.add_where(|target| target == "cuda", "errors::wrong_device", wrong_device);
-}
-
-#[track_caller]
-fn assert_refused(result: kukri::Result<impl Debug>, cause: &str) {
-    let message = result.expect_err(cause).to_string();
-    assert!(message.contains(cause) && !message.contains('\n'), "expected one line about {cause:?}, got {message:?}");
+    suite.add_where(on_cuda, "errors::wrong_device", wrong_device);
 }
 
 fn weight(device: &Device, n: usize) -> Outcome<Weight> {

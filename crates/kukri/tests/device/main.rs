@@ -5,10 +5,12 @@
 
 mod accuracy;
 mod case;
+mod cuda;
 mod determinism;
 mod epilogues;
 mod errors;
 mod extremes;
+mod foreign;
 mod large;
 mod properties;
 mod ragged;
@@ -24,10 +26,12 @@ type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 fn main() -> ExitCode {
     let mut suite = Suite::new();
     accuracy::register(&mut suite);
+    cuda::register(&mut suite);
     determinism::register(&mut suite);
     epilogues::register(&mut suite);
     errors::register(&mut suite);
     extremes::register(&mut suite);
+    foreign::register(&mut suite);
     large::register(&mut suite);
     properties::register(&mut suite);
     ragged::register(&mut suite);
@@ -39,6 +43,10 @@ fn main() -> ExitCode {
 /// Picks the CPU, with each instruction set, for [`Suite::add_where`].
 fn on_cpu(target: &str) -> bool {
     target.ends_with("cpu")
+}
+
+fn on_cuda(target: &str) -> bool {
+    target == "cuda"
 }
 
 struct Target {
