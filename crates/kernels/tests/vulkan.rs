@@ -1,0 +1,101 @@
+//! The portable kernels on Vulkan, against the host's decoder. Mesa's software driver is enough.
+
+use cubecl::device::WgpuDeviceKind;
+use cubecl::server::Handle;
+use cubecl::{Device, prelude::Client};
+use kukri_formats::description::Home;
+use kukri_formats::{DType, Format, Group, Int4, Int4Mode, Matrix};
+use kukri_kernels::{Launch, packed::Layout};
+use rand::{Rng, SeedableRng, rngs::SmallRng};
+use std::sync::LazyLock;
+
+/// N and K; K is rounded up to the format's block.
+const SHAPES: [(usize, usize); 4] = [(1, 32), (5, 576), (32, 512), (35, 1120)];
+
+macro_rules! formats {
+    ($($name:ident: $format:expr,)*) => {$(
+        #[test]
+        fn $name() {
+            check_format($format);
+        }
+    )*};
+}
+
+formats! {
+    q4_0: Format::Q4_0,
+    q8_0: Format::Q8_0,
+    q4_k: Format::Q4_K,
+    q6_k: Format::Q6_K,
+    int4_plain: int4(Int4Mode::Plain, Group::Of32, DType::F16),
+    int4_scaled_of32_f16: int4(Int4Mode::Scaled, Group::Of32, DType::F16),
+    int4_scaled_of128_bf16: int4(Int4Mode::Scaled, Group::Of128, DType::Bf16),
+    int4_scaled_row_f32: int4(Int4Mode::Scaled, Group::Row, DType::F32),
+    int4_affine_of32_f32: int4(Int4Mode::Affine, Group::Of32, DType::F32),
+    int4_affine_of64_f16: int4(Int4Mode::Affine, Group::Of64, DType::F16),
+    int4_affine_row_bf16: int4(Int4Mode::Affine, Group::Row, DType::Bf16),
+}
+
+fn int4(mode: Int4Mode, group: Group, scales: DType) -> Format {
+    Format::Int4(Int4 { mode, group, scales })
+}
+
+fn check_format(format: Format) {
+    static ADAPTER: LazyLock<Option<Device>> = LazyLock::new(|| Device::vulkan(WgpuDeviceKind::DefaultDevice).ok());
+    let client = ADAPTER.as_ref().expect("there is no Vulkan adapter: install mesa-vulkan-drivers").client();
+    for (n, k) in SHAPES {
+        let k = k.next_multiple_of(format.description().block_len as usize);
+        let matrix = Matrix::random(format, n, k, 0).unwrap();
+        check(&client, &matrix);
+        check(&client, &with_any_halves(&matrix, u16::MAX));
+        // With no exponent, every half is subnormal.
+        check(&client, &with_any_halves(&matrix, 0x83ff));
+    }
+}
+
+/// Gives the matrix's f16 scales and offsets random bits under `mask`. Vulkan may flush the other types' subnormals.
+fn with_any_halves(matrix: &Matrix, mask: u16) -> Matrix<'static> {
+    let (description, mut bytes) = (matrix.format().description(), matrix.bytes().to_vec());
+    let floats = [description.scale, description.offset].into_iter().flatten().map(|factor| factor.float);
+    let mut rng = SmallRng::seed_from_u64(1);
+    for float in floats.filter(|float| float.dtype == DType::F16) {
+        let mut fill = |home: &mut [u8]| {
+            home[float.byte as usize..][..2].copy_from_slice(&(rng.next_u32() as u16 & mask).to_le_bytes());
+        };
+        for row in bytes.chunks_mut(matrix.row_bytes()) {
+            let (header, blocks) = row.split_at_mut(description.row_header_bytes as usize);
+            match float.home {
+                Home::RowHeader => fill(header),
+                Home::Block => blocks.chunks_mut(description.block_bytes as usize).for_each(&mut fill),
+            }
+        }
+    }
+    Matrix::new(matrix.format(), matrix.rows(), matrix.columns(), bytes).unwrap()
+}
+
+fn check(client: &Client, matrix: &Matrix) {
+    let (layout, n, k, file) = (Layout::new(matrix.format()), matrix.rows(), matrix.columns(), matrix.bytes());
+    let table = |entries: Vec<u32>| client.create_from_slice(bytemuck::cast_slice(&entries));
+    let run = |launch: Launch, inputs: &[&Handle], output_bytes: usize| {
+        // Ones show a word that was never written.
+        let output = client.create_from_slice(&vec![0xff; output_bytes]);
+        // SAFETY: each call below passes the buffers that its launch names, whole.
+        unsafe { launch.run_on(client, &[inputs, &[&output]].concat()) };
+        output
+    };
+    let mut words = file.to_vec();
+    words.resize(file.len().next_multiple_of(4), 0xff);
+    let rows = client.create_from_slice(&words);
+    let tiles = run(layout.pack(n, k), &[&rows, &table(layout.pack_table())], layout.packed_bytes(n, k));
+
+    let unpacked = run(layout.unpack(n, k), &[&tiles, &table(layout.unpack_table())], words.len());
+    assert!(client.read_one(unpacked).unwrap()[..file.len()] == *file, "{matrix:?} changed on its way through");
+
+    let values = client.read_one(run(layout.dequantize(n, k), &[&tiles], n * k * size_of::<f32>())).unwrap();
+    let (actual, expected) = (values.chunks(4).map(|bytes| DType::F32.read(bytes)), matrix.dequantize());
+    assert_eq!(actual.len(), expected.len());
+    for (index, (actual, expected)) in actual.zip(expected).enumerate() {
+        // Processors disagree on a NaN's payload.
+        let same = actual.to_bits() == expected.to_bits() || actual.is_nan() && expected.is_nan();
+        assert!(same, "{matrix:?}: weight {index} is {actual:e}, not {expected:e}");
+    }
+}
