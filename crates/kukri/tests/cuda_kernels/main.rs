@@ -1,0 +1,35 @@
+//! What can be tested of CUDA with NVRTC and no GPU.
+//!
+//! Where NVRTC is missing its tests show as ignored, unless `KUKRI_REQUIRE_NVRTC` is set.
+
+mod cache;
+mod common;
+mod missing;
+
+use kukri::cuda::{self, kernels::Kernel};
+use libtest_mimic::{Arguments, Failed, Trial};
+use std::{path::Path, process::ExitCode};
+
+fn main() -> ExitCode {
+    if missing::act_as_child() {
+        return ExitCode::SUCCESS;
+    }
+    // NVRTC gives no report on what it finds in the driver's cache.
+    // SAFETY: there is no other thread yet.
+    unsafe { std::env::set_var("CUDA_CACHE_DISABLE", "1") };
+    let skipped = cuda::nvrtc_version().is_err() && std::env::var_os("KUKRI_REQUIRE_NVRTC").is_none();
+    let kernels = common::kernels().into_iter().map(|(name, kernel)| Trial::test(name, move || flawless(&kernel)));
+    let compiling = kernels.chain(cache::trials()).map(|trial| trial.with_ignored_flag(skipped));
+    libtest_mimic::run(&Arguments::from_args(), compiling.chain(missing::trials()).collect()).exit_code()
+}
+
+fn flawless(kernel: &Kernel) -> Result<(), Failed> {
+    let compiled = cuda::compile(kernel, Some(&Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels")))?;
+    let fault = match (compiled.flaw(), compiled.registers(), kernel.shape().traded_registers) {
+        (Some(flaw), ..) => flaw.to_owned(),
+        (_, None, _) => format!("the report names no registers: {:?}", compiled.log),
+        (_, Some(actual), Some(traded)) if actual != traded => format!("it got {actual} registers, not {traded}"),
+        _ => return Ok(()),
+    };
+    Err(format!("{kernel:?}\n{fault}").into())
+}
