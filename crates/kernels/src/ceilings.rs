@@ -80,7 +80,7 @@ pub(crate) fn multiply_noise(probe: &Probe) {
 #[cube]
 fn noise(seed: u32) -> u32 {
     let mixed = seed * 0x9e37_79b1u32;
-    ((mixed ^ (mixed >> 15)) * 0x85eb_ca6bu32 & 0x81ff_81ffu32) | 0x3e00_3e00u32
+    (((mixed ^ (mixed >> 15)) * 0x85eb_ca6bu32) & 0x81ff_81ffu32) | 0x3e00_3e00u32
 }
 
 /// Stops the compiler from discarding the work that led to `digest`.

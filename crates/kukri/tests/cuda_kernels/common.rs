@@ -30,8 +30,9 @@ pub fn kernels() -> Vec<(String, Kernel)> {
     uses.extend(calls().iter().map(|call| {
         let op = &call.op;
         let fused = op.options.activation.map_or(String::new(), |activation| format!("_{activation:?}"));
-        let name = format!("{}::{}_{}x{}_m{}{fused}", op.format, op.x.dtype, op.n(), op.k(), op.m()).to_lowercase();
-        (name, call.kernels(&call.problem().plan(&Gpu::H100)).collect())
+        let shape = format!("{}x{}_m{}", op.n(), op.k(), op.m());
+        let name = format!("{}::{}_{:?}_{shape}{fused}", op.format, op.x.dtype, op.options.precision);
+        (name.to_lowercase(), call.kernels(&call.problem().plan(&Gpu::H100)).collect())
     }));
 
     let mut seen = HashSet::new();
