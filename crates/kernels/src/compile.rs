@@ -43,6 +43,7 @@ pub fn define(kernel: &Kernel, target: Target) -> KernelDefinition {
             stage::stage::expand(&b.scope, &arguments, kernel);
         }
         Kernel::Streaming(kernel) => {
+            b.tensor_map();
             let product = Product::declare(b);
             streaming::streaming::expand(&b.scope, &product, kernel);
         }

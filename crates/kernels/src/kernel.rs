@@ -36,6 +36,12 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// The most registers that a thread can have. Each quarter of a multiprocessor has its own 16,384.
+    pub(crate) fn register_limit(&self) -> u32 {
+        let warps = (self.threads / 32 * self.resident_blocks).div_ceil(4);
+        ((16 << 10) / 32 / warps / 8 * 8).min(255)
+    }
+
     pub(crate) fn new(name: &'static str, threads: u32) -> Shape {
         Shape { name, threads, cluster: 1, resident_blocks: 1, buffers: 0, traded_registers: None }
     }
@@ -73,18 +79,21 @@ impl Kernel {
     }
 }
 
-/// A row-major matrix of halves that the copy engine reads in swizzled boxes of 64 columns.
+/// Rows of halves, as the copy engine sees them: `[quarter][row][64]`, swizzled by 128 bytes, and zero past the edges.
 #[derive(Clone, Copy, Debug)]
 pub struct TensorMap {
     pub address: u64,
     pub rows: u64,
-    pub columns: u64,
+    pub quarters: u64,
     pub row_pitch_bytes: u64,
+    /// What one copy moves.
     pub box_rows: u32,
+    pub box_quarters: u32,
 }
 
 impl TensorMap {
-    pub const BOX_COLUMNS: u32 = packed::QUARTER;
+    /// The bytes of one row in one quarter.
+    pub const LINE_BYTES: u32 = packed::QUARTER * 2;
 }
 
 /// One launch. On CUDA its parameters are the tensor map and a null pointer, or else the

@@ -186,6 +186,11 @@ pub fn copy_bytes(to: u32, from: u64, bytes: u32, barrier: u32) {
     );
 }
 
+#[cube]
+pub fn prefetch_bytes(from: u64, bytes: u32) {
+    gpu_asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(_) l(from), in(_) r(bytes));
+}
+
 /// The address of the tensor map that is the first parameter of `kernel`, which CubeCL cannot take.
 #[cube]
 pub fn tensor_map_parameter(#[comptime] kernel: &str) -> u64 {
@@ -199,31 +204,13 @@ pub fn tensor_map_parameter(#[comptime] kernel: &str) -> u64 {
 
 /// Copies one box of a tensor map; with `multicast`, to every block of the cluster in `mask`.
 #[cube]
-pub fn copy_box(to: u32, map: u64, column: u32, row: u32, barrier: u32, mask: u32, #[comptime] multicast: bool) {
+pub fn copy_box(to: u32, map: u64, row: u32, quarter: u32, barrier: u32, mask: u32, #[comptime] multicast: bool) {
     let (qualifier, operand) = comptime![if multicast { (".multicast::cluster", ", mask") } else { ("", "") }];
     gpu_asm!(
         "{{ .reg .b16 mask; cvt.u16.u32 mask, {};",
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes{qualifier} [{}], [{}, {{{}, {}}}], [{}]{operand}; }}",
-        in(_) r(mask), in(_) r(to), in(_) l(map), in(_) r(column), in(_) r(row), in(_) r(barrier)
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes{qualifier} [{}], [{}, {{0, {}, {}}}], [{}]{operand}; }}",
+        in(_) r(mask), in(_) r(to), in(_) l(map), in(_) r(row), in(_) r(quarter), in(_) r(barrier)
     );
-}
-
-/// Copies 16 bytes if they `exist`; otherwise reads nothing and writes zeros.
-#[cube]
-pub fn copy_16_or_zeros(to: u32, from: u64, exist: bool) {
-    let bytes = select(exist, 16u32, 0u32);
-    gpu_asm!("cp.async.cg.shared.global [{}], [{}], 16, {};", in(_) r(to), in(_) l(from), in(_) r(bytes));
-}
-
-/// Arrives once this thread's [`copy_16_or_zeros`] have landed.
-#[cube]
-pub fn barrier_arrive_after_copies(barrier: u32) {
-    gpu_asm!("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{}];", in(_) r(barrier));
-}
-
-#[cube]
-pub fn wait_for_copies() {
-    gpu_asm!("cp.async.wait_all;");
 }
 
 /// Stores at an address from [`in_block`] and counts the bytes on that block's barrier.

@@ -30,7 +30,7 @@ fn main() -> Result<()> {
     let mut kernels = HashSet::new();
     for Sweep { dtype, cells } in &sweeps {
         for (problem, plans) in cells {
-            let call = Call::plain(problem, *dtype, *dtype);
+            let call = Call::plain(problem, *dtype);
             kernels.extend(plans.iter().flat_map(|plan| call.kernels(plan)));
         }
     }
@@ -56,7 +56,8 @@ impl Sweep {
         let layout = Layout::new(formats.find(|known| known.to_string() == name).ok_or("unknown type")?);
         let gpu = device.gpu()?;
         let cell = |m: &str| {
-            let problem = Problem { layout, m: m.parse()?, n: n.parse()?, k: k.parse()?, precision: Precision::Fast };
+            let problem =
+                Problem { layout, x: dtype, m: m.parse()?, n: n.parse()?, k: k.parse()?, precision: Precision::Fast };
             let limit = slack * problem.estimate(&problem.plan(&gpu), &gpu);
             let mut plans = problem.candidates(&gpu);
             plans.retain(|plan| problem.estimate(plan, &gpu) <= limit);

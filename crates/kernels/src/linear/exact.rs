@@ -43,7 +43,7 @@ pub fn exact(tiles: &[u32], product: &Product, #[comptime] kernel: ExactKernel) 
         sums[i] = 0f32;
     }
     for quarter in range_stepped(warp, product.chunks * 4, WARPS) {
-        let tile = strip as usize * product.chunks as usize + (quarter / 4) as usize;
+        let tile = (quarter / 4) as usize * product.strips as usize + strip as usize;
         let weights = exact_weights(tiles, tile, quarter % 4, lane, comptime![kernel.layout], Target::Cuda);
         let columns = product.x + u64::cast_from(quarter * QUARTER + lane % 4 * 2) * 4;
         #[unroll]

@@ -25,21 +25,20 @@ impl Fetcher {
         Fetcher { next: ring.rewound(), oldest: ring.rewound(), fetched: 0u32, handover }
     }
 
-    /// Fills the next stage: up to `slot_tiles` tiles from each of `strips` strips, where they exist.
+    /// Fills the next stage with `strips` tiles from each of up to `slots` chunks. A slot has room for `slot_strips`.
     pub fn fetch(
         &mut self,
         product: &Product,
         first_strip: u32,
         strips: u32,
         first_chunk: u32,
-        #[comptime] slot_tiles: u32,
+        end_chunk: u32,
+        #[comptime] stride: u32,
+        #[comptime] slots: u32,
+        #[comptime] slot_strips: u32,
         #[comptime] tile_bytes: u32,
     ) {
-        let bytes = remaining(first_chunk, product.chunks, slot_tiles) * tile_bytes;
-        let strip_bytes = u64::cast_from(product.chunks) * comptime![tile_bytes as u64];
-        let mut from = product.weights
-            + u64::cast_from(first_strip) * strip_bytes
-            + u64::cast_from(first_chunk) * comptime![tile_bytes as u64];
+        let (chunks, bytes) = (remaining(first_chunk, product.chunks, slots), strips * tile_bytes);
         if self.fetched >= product.flying_stages {
             self.oldest.wait_until_full();
             self.oldest.advance();
@@ -48,11 +47,28 @@ impl Fetcher {
         if self.fetched == self.handover {
             launch_dependents();
         }
-        barrier_expect(self.next.full_barrier(), strips * bytes);
-        for strip in 0..strips {
-            let to = self.next.data() + strip * comptime![slot_tiles * tile_bytes];
-            copy_bytes(to, from, bytes, self.next.full_barrier());
-            from += strip_bytes;
+        barrier_expect(self.next.full_barrier(), chunks * bytes);
+        #[unroll]
+        for slot in 0..slots {
+            if slot < chunks && strips > 0 {
+                let tile =
+                    u64::cast_from(first_chunk + slot) * u64::cast_from(product.strips) + u64::cast_from(first_strip);
+                let to = self.next.data() + comptime![slot * slot_strips * tile_bytes];
+                copy_bytes(to, product.weights + tile * comptime![tile_bytes as u64], bytes, self.next.full_barrier());
+            }
+        }
+        if product.prefetch_stages > 0 && self.fetched + 1 >= product.weight_stages && strips > 0 {
+            let from = select(self.fetched + 1 == product.weight_stages, 1u32, product.prefetch_stages);
+            for ahead in from..product.prefetch_stages + 1 {
+                #[unroll]
+                for slot in 0..slots {
+                    let chunk = first_chunk + ahead * stride + slot;
+                    if chunk < min(end_chunk, product.chunks) {
+                        let tile = u64::cast_from(chunk) * u64::cast_from(product.strips) + u64::cast_from(first_strip);
+                        prefetch_bytes(product.weights + tile * comptime![tile_bytes as u64], bytes);
+                    }
+                }
+            }
         }
         self.next.advance();
         self.fetched += 1;

@@ -41,6 +41,30 @@ impl Gain {
 const SINGLE_STEP_BOOST: i32 = 80;
 
 impl Decoder {
+    /// For activations of type `x`; f32 is staged as f16.
+    pub fn new(layout: Layout, x: DType) -> Decoder {
+        Decoder { layout, half: if x == DType::Bf16 { DType::Bf16 } else { DType::F16 } }
+    }
+
+    /// The registers of a tile's [`Factors`].
+    pub fn factor_registers(self) -> u32 {
+        self.layout.groups_per_quarter() * (1 + u32::from(self.has_offset()))
+    }
+
+    /// The registers of a [`Quarter`].
+    pub fn quarter_registers(self) -> u32 {
+        self.layout.description().code.bits() + self.factor_registers()
+    }
+
+    /// About how many instructions a warp takes to decode a tile.
+    pub fn instructions(self) -> u32 {
+        let planes = self.layout.planes().len() as u32;
+        let shifts = if self.lift(1) > 0 { 1 } else { 2 };
+        let per_fragment = planes * (4 + shifts) + if self.is_single_step() { 4 } else { 8 };
+        let multipliers = self.layout.description().factors().any(|factor| factor.multiplier.is_some());
+        16 * per_fragment + self.factor_registers() * if multipliers { 18 } else { 12 }
+    }
+
     /// What the kernel multiplies scales and offsets by, and what it multiplies the sums by to undo that.
     pub fn gains(self, gain: Gain) -> (f32, f32) {
         let lost = if self.is_single_step() { -self.subnormal_exponent() - SINGLE_STEP_BOOST } else { 0 };

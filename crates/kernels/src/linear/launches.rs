@@ -4,10 +4,10 @@ use super::epilogue::{Epilogue, Output, PIECE_TOKENS, Strided};
 use super::fragment::Decoder;
 use super::ring::BARRIER_BYTES;
 use super::{
-    ExactKernel, Gain, Plan, Problem, Product, Rings, StageArguments, StageKernel, StreamingKernel, TiledKernel, exact,
-    stage,
+    ExactKernel, Gain, Pipeline, Plan, Problem, Product, StageArguments, StageKernel, StreamingKernel, TiledKernel,
+    exact, stage,
 };
-use crate::packed::{CHUNK, Layout};
+use crate::packed::{CHUNK, Layout, QUARTER};
 use crate::{Kernel, Launch, TensorMap};
 use kukri_formats::DType;
 use kukri_ops::{LinearOp, LinearOptions, Precision, View2};
@@ -37,13 +37,13 @@ pub struct Call {
 
 impl Call {
     /// A product on contiguous, aligned operands with no epilogue, for compiling kernels ahead of their use.
-    pub fn plain(problem: &Problem, x: DType, y: DType) -> Call {
+    pub fn plain(problem: &Problem, y: DType) -> Call {
         let rows = |dtype, columns: u32| {
             let (rows, columns) = (problem.m as usize, columns as usize);
             View2 { dtype, rows, columns, row_stride: columns, column_stride: 1, offset: 0 }
         };
         let options = LinearOptions { activation: None, precision: problem.precision };
-        let (x, y) = (rows(x, problem.k), rows(y, problem.n));
+        let (x, y) = (rows(problem.x, problem.k), rows(y, problem.n));
         let op = LinearOp { format: problem.layout.format, x, bias: None, residual: None, y, options };
         Call { op, gain: Gain::UNIT, addresses: Addresses::default() }
     }
@@ -52,7 +52,7 @@ impl Call {
     pub fn problem(&self) -> Problem {
         let op = &self.op;
         let [m, n, k] = [self.round_tokens(), op.n(), op.k()].map(|extent| extent as u32);
-        Problem { layout: Layout::new(op.format), m, n, k, precision: op.options.precision }
+        Problem { layout: Layout::new(op.format), x: op.x.dtype, m, n, k, precision: op.options.precision }
     }
 
     /// The scratch that [`Call::launches`] needs. What it holds beforehand does not matter.
@@ -77,7 +77,7 @@ impl Call {
                 let Strided { address: from, token_stride, row_stride: column_stride } =
                     strided(self.addresses.x, self.op.x, first);
                 let arguments = StageArguments {
-                    k: product.k,
+                    k: self.op.k() as u32,
                     from,
                     token_stride,
                     column_stride,
@@ -96,31 +96,38 @@ impl Call {
     fn kernel(&self, plan: &Plan) -> Kernel {
         let (decoder, epilogue) = (self.decoder(), self.epilogue());
         match *plan {
-            Plan::Streaming(plan) => Kernel::Streaming(StreamingKernel { tile: plan.tile, decoder, epilogue }),
-            Plan::Tiled(plan) => Kernel::Tiled(TiledKernel { tile: plan.tile, decoder, epilogue }),
+            Plan::Streaming(tile, _) => Kernel::Streaming(StreamingKernel { tile, decoder, epilogue }),
+            Plan::Tiled(tile, _) => Kernel::Tiled(TiledKernel { tile, decoder, epilogue }),
             Plan::Exact => Kernel::Exact(ExactKernel { layout: decoder.layout, epilogue }),
         }
     }
 
     fn multiply(&self, plan: &Plan, product: Product) -> Launch {
         let kernel = self.kernel(plan);
+        let piped = |pipeline: Pipeline, box_rows, box_quarters| {
+            let map = TensorMap {
+                address: product.x,
+                rows: product.output.m.into(),
+                quarters: self.op.k().div_ceil(QUARTER as usize) as u64,
+                row_pitch_bytes: product.x_pitch,
+                box_rows,
+                box_quarters,
+            };
+            let product = Product {
+                row_parts: pipeline.row_parts,
+                band_tiles: pipeline.band_tiles,
+                weight_stages: pipeline.weight_stages,
+                activation_stages: pipeline.activation_stages,
+                flying_stages: pipeline.flying_stages,
+                lead_stages: pipeline.lead_stages,
+                prefetch_stages: pipeline.prefetch_stages,
+                ..product
+            };
+            Launch { tensor_map: Some(map), ..Launch::new(kernel, pipeline.blocks, pipeline.shared_bytes, &product) }
+        };
         match *plan {
-            Plan::Streaming(plan) => {
-                let product = Product { row_parts: plan.blocks / plan.tile.split, ..with_rings(plan.rings, product) };
-                Launch::new(kernel, plan.blocks, plan.rings.shared_bytes, &product)
-            }
-            Plan::Tiled(plan) => {
-                let product = with_rings(plan.rings, product);
-                let product = Product { row_parts: plan.row_parts, band_tiles: plan.band_tiles, ..product };
-                let map = TensorMap {
-                    address: product.x,
-                    rows: product.output.m.into(),
-                    columns: product.k.into(),
-                    row_pitch_bytes: product.x_pitch,
-                    box_rows: plan.tile.tokens / plan.tile.sharers,
-                };
-                Launch { tensor_map: Some(map), ..Launch::new(kernel, plan.blocks, plan.rings.shared_bytes, &product) }
-            }
+            Plan::Streaming(tile, pipeline) => piped(pipeline, product.output.m, 4 * tile.slice_warps),
+            Plan::Tiled(tile, pipeline) => piped(pipeline, tile.tokens / tile.sharers, 1),
             Plan::Exact => {
                 let blocks = product.strips * product.output.m.div_ceil(PIECE_TOKENS);
                 let product = Product { output: Output { sum_scale: 1.0, ..product.output }, ..product };
@@ -149,15 +156,13 @@ impl Call {
             gain,
             x: x.address,
             x_pitch: x.token_stride,
-            k: problem.k,
             output,
             ..Product::default()
         }
     }
 
     fn decoder(&self) -> Decoder {
-        let half = if self.op.x.dtype == DType::Bf16 { DType::Bf16 } else { DType::F16 };
-        Decoder { layout: Layout::new(self.op.format), half }
+        Decoder::new(Layout::new(self.op.format), self.op.x.dtype)
     }
 
     fn epilogue(&self) -> Epilogue {
@@ -178,9 +183,11 @@ impl Call {
     fn staging(&self) -> Option<StageKernel> {
         let (x, address) = (self.op.x, self.addresses.x);
         let to = if self.op.options.precision == Precision::Exact { DType::F32 } else { self.decoder().half };
-        // The copy engine takes rows that are 16-byte aligned and do not overlap.
-        let readable = to != DType::F32 && to == x.dtype && is_aligned(address, x, 8) && x.row_stride >= x.columns;
-        (!readable).then(|| StageKernel { from: x.dtype, to, aligned: is_aligned(address, x, 4) })
+        // The copy engine takes whole quarters, in rows that are 16-byte aligned and do not overlap.
+        let copyable =
+            x.columns.is_multiple_of(QUARTER as usize) && is_aligned(address, x, 8) && x.row_stride >= x.columns;
+        let readable = copyable && to == x.dtype && to != DType::F32;
+        (!readable).then(|| StageKernel::new(x.dtype, to, is_aligned(address, x, 4), x.columns))
     }
 
     fn staged_pitch(&self, kernel: StageKernel) -> usize {
@@ -192,11 +199,6 @@ impl Call {
         let fitting = STAGING_BYTES / self.staged_pitch(kernel);
         self.op.m().min((fitting / ROUND_TOKENS).max(1) * ROUND_TOKENS)
     }
-}
-
-fn with_rings(rings: Rings, product: Product) -> Product {
-    let Rings { weight_stages, activation_stages, flying_stages, lead_stages, .. } = rings;
-    Product { weight_stages, activation_stages, flying_stages, lead_stages, ..product }
 }
 
 fn strided(buffer: u64, view: View2, first_token: usize) -> Strided {

@@ -15,7 +15,7 @@ pub(crate) mod tiled;
 pub use exact::ExactKernel;
 pub use fragment::Gain;
 pub use launches::{Addresses, Call};
-pub use planner::{Gpu, Plan, Problem, Rings, StreamingPlan, TiledPlan};
+pub use planner::{Gpu, Occupancy, Pipeline, Plan, Problem};
 pub(crate) use stage::StageArguments;
 pub use stage::StageKernel;
 pub use streaming::{StreamingKernel, StreamingTile};
@@ -36,15 +36,14 @@ arguments! {
         pub x: u64,
         /// Bytes from one token's activations to the next one's.
         pub x_pitch: u64,
-        pub k: u32,
         pub output: Output,
+        // These are the plan's; see `Pipeline`.
+        pub row_parts: u32,
+        pub band_tiles: u32,
         pub weight_stages: u32,
+        pub activation_stages: u32,
         pub flying_stages: u32,
         pub lead_stages: u32,
-        pub activation_stages: u32,
-        /// Runs that the strips are dealt into.
-        pub row_parts: u32,
-        /// Tiles of tokens in a band.
-        pub band_tiles: u32,
+        pub prefetch_stages: u32,
     }
 }

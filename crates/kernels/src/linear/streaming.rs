@@ -12,10 +12,18 @@ use super::fetcher::Fetcher;
 use super::fragment::{Decoder, Factors, decode, load_factors, load_quarter};
 use super::reduction::{self, Reduction, block_in_split};
 use super::ring::{BARRIER_BYTES, Ring, SECOND_RING_BARRIERS, part_start, publish_barriers, remaining};
-use crate::Shape;
-use crate::packed::{CHUNK, Layout, QUARTER};
+use crate::packed::Layout;
 use crate::ptx::*;
+use crate::{Shape, TensorMap};
 use cubecl::prelude::*;
+
+const NAME: &str = "kukri_streaming";
+const LINE_BYTES: u32 = TensorMap::LINE_BYTES;
+/// The swizzle repeats every eight lines.
+const SWIZZLE_BYTES: u32 = 8 * LINE_BYTES;
+
+/// Sums that take the steps in turn, to hide the tensor core's latency.
+const CHAINS: usize = 2;
 
 /// How a cluster's warps share the work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,6 +38,8 @@ pub struct StreamingTile {
     pub slice_warps: u32,
     /// Blocks of a cluster, which also take different slices of K.
     pub split: u32,
+    /// Blocks that fit on a multiprocessor.
+    pub resident: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,7 +52,13 @@ pub struct StreamingKernel {
 impl StreamingTile {
     /// The consumers, then a warp that fetches weights and one that fetches activations.
     pub(crate) fn shape(self) -> Shape {
-        Shape { cluster: self.split, resident_blocks: 2, ..Shape::new("kukri_streaming", (self.warps() + 2) * 32) }
+        Shape { cluster: self.split, resident_blocks: self.resident, ..Shape::new(NAME, (self.warps() + 2) * 32) }
+    }
+
+    /// Whether the sums, the operands and the decoder's state fit without a spill.
+    pub(super) fn has_registers(self, decoder: Decoder) -> bool {
+        let per_strip = self.pieces * 4 * CHAINS as u32 + decoder.factor_registers() + decoder.quarter_registers();
+        self.warp_strips * per_strip + self.pieces * 8 + 26 <= self.shape().register_limit()
     }
 
     pub fn warps(self) -> u32 {
@@ -59,30 +75,24 @@ impl StreamingTile {
     }
 
     pub(super) fn fixed_bytes(self) -> u32 {
-        BARRIER_BYTES + self.reduction().shared_bytes()
+        BARRIER_BYTES + self.reduction().shared_bytes().next_multiple_of(SWIZZLE_BYTES)
     }
 
     pub(super) fn activation_stage_bytes(self, m: u32) -> u32 {
-        m * self.row_pitch()
+        (m * self.token_bytes()).next_multiple_of(SWIZZLE_BYTES)
+    }
+
+    fn token_bytes(self) -> u32 {
+        self.slice_warps * 4 * LINE_BYTES
     }
 
     pub(super) fn weight_stage_bytes(self, layout: Layout) -> u32 {
         self.strips() * self.slice_warps * layout.tile_bytes()
     }
 
-    /// The 16 spare bytes put the rows of one `ldmatrix` in different banks.
-    fn row_pitch(self) -> u32 {
-        self.slice_warps * CHUNK * 2 + 16
-    }
-
     fn reduction(self) -> Reduction {
         let (strips, slices, warps) = (self.strips(), self.slices(), self.warps());
         Reduction { strips, pieces: self.pieces, slices, blocks: self.split, rank_step: 1, warps }
-    }
-
-    /// Two sums in turn hide the tensor core's latency; more pieces hide it themselves.
-    fn chains(self) -> usize {
-        if self.pieces <= 2 { 2 } else { 1 }
     }
 }
 
@@ -100,11 +110,11 @@ pub fn streaming(product: &Product, #[comptime] kernel: StreamingKernel) {
     let (warps, split) = comptime![(tile.warps(), tile.split)];
     let shared = declare_shared();
     let (start, weight_bytes) = (shared + comptime![tile.fixed_bytes()], comptime![tile.weight_stage_bytes(layout)]);
-    let x_bytes = product.output.m * comptime![tile.row_pitch()];
-    let mut weights = Ring::new(shared, start, weight_bytes, product.weight_stages);
-    let mut activations = Ring::new(shared + SECOND_RING_BARRIERS, weights.end(), x_bytes, product.activation_stages);
+    let x_bytes = (product.output.m * comptime![tile.token_bytes()]).div_ceil(SWIZZLE_BYTES) * SWIZZLE_BYTES;
+    let mut activations = Ring::new(shared, start, x_bytes, product.activation_stages);
+    let mut weights = Ring::new(shared + SECOND_RING_BARRIERS, activations.end(), weight_bytes, product.weight_stages);
     weights.initialize(1u32, warps);
-    activations.initialize(32u32, warps);
+    activations.initialize(1u32, warps);
     reduction::initialize(shared, comptime![tile.reduction()]);
     publish_barriers(split);
 
@@ -120,7 +130,7 @@ pub fn streaming(product: &Product, #[comptime] kernel: StreamingKernel) {
         }
     } else if warp < warps {
         consume(shared, &mut weights, &mut activations, product, &share, warp, kernel);
-    } else {
+    } else if elect() {
         fetch_activations(&mut activations, product, &share, tile);
     }
 }
@@ -134,35 +144,33 @@ fn fetch_weights(ring: &Ring, product: &Product, share: &Share, #[comptime] kern
     for first_strip in range_stepped(share.first_strip, share.end_strip, comptime![tile.strips()]) {
         let strips = remaining(first_strip, share.end_strip, comptime![tile.strips()]);
         for chunk in range_stepped(share.first_chunk, product.chunks, comptime![tile.slices()]) {
-            fetcher.fetch(product, first_strip, strips, chunk, comptime![tile.slice_warps], tile_bytes);
+            fetcher.fetch(
+                product,
+                first_strip,
+                strips,
+                chunk,
+                product.chunks,
+                comptime![tile.slices()],
+                comptime![tile.slice_warps],
+                comptime![tile.strips()],
+                tile_bytes,
+            );
         }
     }
 }
 
-/// Copies the tokens' rows, with zeros past column K.
 #[cube]
 fn fetch_activations(ring: &mut Ring, product: &Product, share: &Share, #[comptime] tile: StreamingTile) {
+    let map = tensor_map_parameter(NAME);
     wait_for_previous_kernel();
     for _pass in range_stepped(share.first_strip, share.end_strip, comptime![tile.strips()]) {
         for chunk in range_stepped(share.first_chunk, product.chunks, comptime![tile.slices()]) {
             ring.wait_until_empty();
-            let column = chunk * CHUNK + lane_index() * 8;
-            let mut from = product.x + u64::cast_from(column) * 2;
-            let mut to = ring.data() + lane_index() * 16;
-            for _token in 0..product.output.m {
-                #[unroll]
-                for slice in 0..comptime![tile.slice_warps] {
-                    let offset = comptime![slice * CHUNK];
-                    copy_16_or_zeros(to + offset * 2, from + comptime![offset as u64 * 2], column + offset < product.k);
-                }
-                from += product.x_pitch;
-                to += comptime![tile.row_pitch()];
-            }
-            barrier_arrive_after_copies(ring.full_barrier());
+            barrier_expect(ring.full_barrier(), product.output.m * comptime![tile.token_bytes()]);
+            copy_box(ring.data(), map, 0u32, chunk * 4, ring.full_barrier(), 0u32, false);
             ring.advance();
         }
     }
-    wait_for_copies();
 }
 
 #[cube]
@@ -176,18 +184,11 @@ fn consume(
     #[comptime] kernel: StreamingKernel,
 ) {
     let (tile, layout, epilogue) = comptime![(kernel.tile, kernel.decoder.layout, kernel.epilogue)];
-    let (pieces, chains) = comptime![(tile.pieces as usize, tile.chains())];
-    let (slice, own_strip) =
-        (warp % comptime![tile.slice_warps], warp / comptime![tile.slice_warps] * comptime![tile.warp_strips]);
-    let own_tile = (own_strip * comptime![tile.slice_warps] + slice) * comptime![layout.tile_bytes()];
-    // Tokens past the last read the last one's row again: a tensor core keeps its columns apart.
-    let mut rows = Sequence::<u32>::new();
-    #[unroll]
-    for piece in 0..comptime![tile.pieces] {
-        let token = min(lane_index() % 8 + comptime![piece * PIECE_TOKENS], product.output.m - 1);
-        let column_bytes = slice * comptime![CHUNK * 2] + lane_index() / 8 * 16;
-        rows.push(token * comptime![tile.row_pitch()] + column_bytes);
-    }
+    let (pieces, chains) = comptime![(tile.pieces as usize, CHAINS)];
+    let slice = warp / comptime![tile.row_warps];
+    let own_strip = warp % comptime![tile.row_warps] * comptime![tile.warp_strips];
+    let own_tile = (slice * comptime![tile.strips()] + own_strip) * comptime![layout.tile_bytes()];
+    let lines = operand_lines(slice, product.output.m, comptime![tile.pieces]);
 
     for first_strip in range_stepped(share.first_strip, share.end_strip, comptime![tile.strips()]) {
         let strips = remaining(first_strip, share.end_strip, comptime![tile.strips()]);
@@ -201,7 +202,7 @@ fn consume(
             weights.wait_until_full();
             activations.wait_until_full();
             if own_strip < strips && chunk + slice < product.chunks {
-                multiply(&mut sums, weights.data() + own_tile, activations.data(), &rows, product.gain, kernel);
+                multiply(&mut sums, weights.data() + own_tile, activations.data(), &lines, product.gain, kernel);
             }
             weights.release();
             activations.release();
@@ -214,11 +215,7 @@ fn consume(
             #[unroll]
             for piece in 0..pieces {
                 let first = comptime![(index * pieces + piece) * chains];
-                let mut total = sums[first];
-                if comptime![chains == 2] {
-                    total += sums[comptime![first + 1]];
-                }
-                totals.push(total);
+                totals.push(sums[first] + sums[comptime![first + 1]]);
             }
             let strip = own_strip + comptime![index as u32];
             if comptime![tile.slices() > 1] {
@@ -241,23 +238,38 @@ fn consume(
     }
 }
 
-/// Adds one chunk of the warp's strips. `rows` count from `activations`.
+/// Where this lane points `ldmatrix` for the first half of each quarter and piece, in a stage of activations.
+///
+/// Tokens past the last read the last one again: a tensor core keeps its columns apart.
+#[cube]
+fn operand_lines(slice: u32, m: u32, #[comptime] pieces: u32) -> Sequence<u32> {
+    let mut lines = Sequence::<u32>::new();
+    #[unroll]
+    for index in 0..comptime![4 * pieces] {
+        let token = min(lane_index() % 8 + comptime![index % pieces * PIECE_TOKENS], m - 1);
+        let line = (slice * 4 + comptime![index / pieces]) * m + token;
+        lines.push(line * LINE_BYTES + ((lane_index() / 8) ^ (line % 8)) * 16);
+    }
+    lines
+}
+
+/// Adds one chunk of the warp's strips. `lines` count from `activations`.
 #[cube]
 fn multiply(
     sums: &mut Array<F32x4>,
     first_tile: u32,
     activations: u32,
-    rows: &Sequence<u32>,
+    lines: &Sequence<u32>,
     gain: f32,
     #[comptime] kernel: StreamingKernel,
 ) {
     let (tile, decoder) = comptime![(kernel.tile, kernel.decoder)];
-    let (strips, pieces, chains) = comptime![(tile.warp_strips as usize, tile.pieces as usize, tile.chains())];
+    let (strips, pieces, chains) = comptime![(tile.warp_strips as usize, tile.pieces as usize, CHAINS)];
     let mut tiles = Sequence::<u32>::new();
     let mut factors = Sequence::<Factors>::new();
     #[unroll]
     for strip in 0..strips {
-        tiles.push(first_tile + comptime![strip as u32 * tile.slice_warps * decoder.layout.tile_bytes()]);
+        tiles.push(first_tile + comptime![strip as u32 * decoder.layout.tile_bytes()]);
         factors.push(load_factors(tiles[strip], gain, decoder));
     }
     #[unroll]
@@ -266,8 +278,8 @@ fn multiply(
         let mut operands = Sequence::<U32x4>::new();
         #[unroll]
         for load in 0..comptime![2 * pieces] {
-            let column = comptime![quarter * QUARTER + (load / pieces) as u32 * 32];
-            operands.push(load_matrices(activations + rows[comptime![load % pieces]] + comptime![column * 2]));
+            let line = lines[comptime![quarter as usize * pieces + load % pieces]];
+            operands.push(load_matrices(activations + (line ^ comptime![(load / pieces) as u32 * LINE_BYTES / 2])));
         }
         #[unroll]
         for strip in 0..strips {

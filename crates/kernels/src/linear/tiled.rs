@@ -10,30 +10,33 @@ use super::fetcher::Fetcher;
 use super::fragment::{Decoder, Factors, Quarter, decode, load_factors, load_quarter};
 use super::reduction::{self, Reduction, block_in_split};
 use super::ring::{BARRIER_BYTES, Ring, SECOND_RING_BARRIERS, part_start, publish_barriers};
-use crate::Shape;
-use crate::packed::{CHUNK, Layout, QUARTER};
+use crate::packed::Layout;
 use crate::ptx::*;
+use crate::{Shape, TensorMap};
 use cubecl::prelude::*;
 
 const NAME: &str = "kukri_tiled";
-const MULTIPROCESSOR_REGISTERS: u32 = 1 << 16;
+const LINE_BYTES: u32 = TensorMap::LINE_BYTES;
+const PRODUCER_REGISTERS: u32 = 32;
 
 /// A block's part of the output, and how a cluster's blocks relate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
     /// wgmma's N: a multiple of 8 for each of `sharers`, up to 256.
     pub tokens: u32,
-    /// Consumer warpgroups.
-    pub groups: u32,
+    /// Warpgroups that take different rows.
+    pub row_groups: u32,
     /// Slabs of 64 rows for each of them.
     pub slabs: u32,
-    /// Boxes of 64 columns in a stage of activations: 1, 2 or 4.
+    /// Warpgroups of a block that take different slices of K, chunk by chunk in turn.
+    pub slice_groups: u32,
+    /// Boxes of 64 columns for each of those in a stage of activations: 1, 2 or 4.
     pub stage_boxes: u32,
     /// Blocks with different rows that load the same activations once, by multicast.
     pub sharers: u32,
-    /// Blocks that take different slices of K. Above 1, a cluster computes one tile only.
+    /// Blocks that take different slices of K.
     pub split: u32,
-    /// Blocks on a multiprocessor: with 2, the next product's block loads its weights beside this one.
+    /// Blocks that fit on a multiprocessor.
     pub resident: u32,
 }
 
@@ -47,12 +50,17 @@ pub struct TiledKernel {
 impl Tile {
     /// The consumers, then the producers' warpgroup, which gives them most of its registers.
     pub(crate) fn shape(self) -> Shape {
-        Shape {
-            cluster: self.cluster(),
-            resident_blocks: self.resident,
-            traded_registers: Some(self.initial_registers()),
-            ..Shape::new(NAME, (self.groups + 1) * 128)
-        }
+        let threads = (self.groups() + 1) * 128;
+        let shape = Shape { cluster: self.cluster(), resident_blocks: self.resident, ..Shape::new(NAME, threads) };
+        Shape { traded_registers: Some(shape.register_limit()), ..shape }
+    }
+
+    /// Whether two batches of fragments and the decoder's state fit beside the sums; if not, the wgmmas serialize.
+    pub(super) fn has_registers(self, decoder: Decoder) -> bool {
+        let decoding = 32 + self.slabs * decoder.factor_registers() + 2 * decoder.quarter_registers();
+        // The assembler also wants one wgmma's operands within the registers that a thread starts with.
+        self.accumulators() + decoding + 36 <= self.consumer_registers()
+            && self.tokens / 2 + 26 <= self.shape().register_limit()
     }
 
     pub fn cluster(self) -> u32 {
@@ -60,43 +68,46 @@ impl Tile {
     }
 
     pub fn strips(self) -> u32 {
-        self.warps() * self.slabs
+        self.row_groups * 4 * self.slabs
+    }
+
+    /// Where K is sliced, a cluster computes one tile only.
+    pub fn slices(self) -> u32 {
+        self.slice_groups * self.split
+    }
+
+    pub fn groups(self) -> u32 {
+        self.row_groups * self.slice_groups
     }
 
     fn warps(self) -> u32 {
-        self.groups * 4
+        self.groups() * 4
     }
 
-    fn initial_registers(self) -> u32 {
-        MULTIPROCESSOR_REGISTERS / ((self.groups + 1) * 128 * self.resident) / 8 * 8
+    fn consumer_registers(self) -> u32 {
+        (self.shape().register_limit() * (self.groups() + 1) - PRODUCER_REGISTERS) / self.groups() / 8 * 8
     }
 
-    const PRODUCER_REGISTERS: u32 = 32;
-
-    pub(super) fn consumer_registers(self) -> u32 {
-        (self.initial_registers() * (self.groups + 1) - Tile::PRODUCER_REGISTERS) / self.groups / 8 * 8
-    }
-
-    pub(super) fn accumulators(self) -> u32 {
+    fn accumulators(self) -> u32 {
         self.slabs * self.tokens / 2
     }
 
     pub(super) fn weight_stage_bytes(self, layout: Layout) -> u32 {
-        self.strips() * layout.tile_bytes()
+        self.strips() * self.slice_groups * layout.tile_bytes()
     }
 
     pub(super) fn activation_stage_bytes(self) -> u32 {
-        self.stage_boxes * self.box_bytes()
+        self.slice_groups * self.stage_boxes * self.box_bytes()
     }
 
     fn box_bytes(self) -> u32 {
-        self.tokens * QUARTER * 2
+        self.tokens * LINE_BYTES
     }
 
     /// Its pieces reuse the rings' memory.
     pub(super) fn reduction(self) -> Reduction {
         let (strips, pieces, warps) = (self.strips(), self.tokens / PIECE_TOKENS, self.warps());
-        Reduction { strips, pieces, slices: self.split, blocks: self.split, rank_step: self.sharers, warps }
+        Reduction { strips, pieces, slices: self.slices(), blocks: self.split, rank_step: self.sharers, warps }
     }
 }
 
@@ -110,8 +121,9 @@ struct Schedule {
     turns: u32,
     token_tiles: u32,
     band_turns: u32,
-    first_chunk: u32,
-    end_chunk: u32,
+    /// A step is one chunk for each of the block's slices.
+    first_step: u32,
+    steps: u32,
 }
 
 #[derive(CubeType)]
@@ -128,14 +140,15 @@ impl Schedule {
         let row_turns = product.row_parts / comptime![tile.sharers];
         let token_tiles = product.output.m.div_ceil(comptime![tile.tokens]);
         let slice = block_in_split(comptime![tile.reduction()]);
+        let steps = product.chunks.div_ceil(comptime![tile.slice_groups]);
         Schedule {
             first_turn: CUBE_POS_X / cluster,
             turn_step: CUBE_COUNT_X / cluster,
             turns: row_turns * token_tiles,
             token_tiles,
             band_turns: row_turns * product.band_tiles,
-            first_chunk: slice * product.chunks / split,
-            end_chunk: (slice + 1) * product.chunks / split,
+            first_step: part_start(slice, split, steps),
+            steps: part_start(slice + 1, split, steps) - part_start(slice, split, steps),
         }
     }
 
@@ -171,7 +184,7 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
     let schedule = Schedule::new(product, tile);
     let warp = warp_index();
     if warp >= warps {
-        release_registers(comptime![Tile::PRODUCER_REGISTERS]);
+        release_registers(comptime![PRODUCER_REGISTERS]);
         if elect() {
             if warp == warps {
                 fetch_weights(&weights, product, &schedule, kernel);
@@ -198,11 +211,22 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
 fn fetch_weights(ring: &Ring, product: &Product, schedule: &Schedule, #[comptime] kernel: TiledKernel) {
     let (tile, tile_bytes) = comptime![(kernel.tile, kernel.decoder.layout.tile_bytes())];
     let turns = (schedule.turns - schedule.first_turn).div_ceil(schedule.turn_step);
-    let mut fetcher = Fetcher::new(ring, turns * (schedule.end_chunk - schedule.first_chunk), product);
+    let mut fetcher = Fetcher::new(ring, turns * schedule.steps, product);
     for turn in range_stepped(schedule.first_turn, schedule.turns, schedule.turn_step) {
         let corner = schedule.corner(turn, product, tile);
-        for chunk in schedule.first_chunk..schedule.end_chunk {
-            fetcher.fetch(product, corner.strip, corner.strips, chunk, 1u32, tile_bytes);
+        for step in schedule.first_step..schedule.first_step + schedule.steps {
+            let slices = comptime![tile.slice_groups];
+            fetcher.fetch(
+                product,
+                corner.strip,
+                corner.strips,
+                step * slices,
+                (schedule.first_step + schedule.steps) * slices,
+                slices,
+                slices,
+                comptime![tile.strips()],
+                tile_bytes,
+            );
         }
     }
 }
@@ -217,29 +241,22 @@ fn first_sharer(#[comptime] tile: Tile) -> u32 {
 #[cube]
 fn fetch_activations(ring: &mut Ring, product: &Product, schedule: &Schedule, #[comptime] tile: Tile) {
     let (sharers, boxes) = comptime![(tile.sharers, tile.stage_boxes)];
+    let (slices, stages) = comptime![(tile.slice_groups, 4 / boxes)];
     let map = tensor_map_parameter(NAME);
     let own_token = CUBE_POS_X % sharers * comptime![tile.tokens / sharers];
     let mask = comptime![(1u32 << sharers) - 1].runtime() << first_sharer(tile);
     wait_for_previous_kernel();
     for turn in range_stepped(schedule.first_turn, schedule.turns, schedule.turn_step) {
         let token = schedule.corner(turn, product, tile).token + own_token;
-        for column in
-            range_stepped(schedule.first_chunk * CHUNK, schedule.end_chunk * CHUNK, comptime![boxes * QUARTER])
-        {
+        for stage in 0..schedule.steps * stages {
+            let first = (schedule.first_step + stage / stages) * comptime![slices * 4] + stage % stages * boxes;
             ring.wait_until_empty();
             barrier_expect(ring.full_barrier(), comptime![tile.activation_stage_bytes()]);
             #[unroll]
-            for index in 0..boxes {
-                let to = ring.data() + own_token * comptime![QUARTER * 2] + comptime![index * tile.box_bytes()];
-                copy_box(
-                    to,
-                    map,
-                    column + comptime![index * QUARTER],
-                    token,
-                    ring.full_barrier(),
-                    mask,
-                    comptime![sharers > 1],
-                );
+            for index in 0..comptime![slices * boxes] {
+                let to = ring.data() + own_token * LINE_BYTES + comptime![index * tile.box_bytes()];
+                let quarter = first + comptime![index / boxes * 4 + index % boxes];
+                copy_box(to, map, token, quarter, ring.full_barrier(), mask, comptime![sharers > 1]);
             }
             ring.advance();
         }
@@ -270,16 +287,20 @@ fn multiply(
 ) {
     let (tile, decoder) = comptime![(kernel.tile, kernel.decoder)];
     let (slabs, boxes, tokens) = comptime![(tile.slabs as usize, tile.stage_boxes, tile.tokens)];
+    let (slices, row_warps) = comptime![(tile.slice_groups, tile.row_groups * 4)];
+    let slice = warp / row_warps % slices;
     let mut previous_barrier = 0u32;
-    for done in 0..schedule.end_chunk - schedule.first_chunk {
+    for done in 0..schedule.steps {
+        // Past K the activations are zeros, but a slot that nothing filled could hold NaN.
+        let slot = min(slice, product.chunks - 1 - (schedule.first_step + done) * slices);
         weights.wait_until_full();
         let mut tiles = Sequence::<u32>::new();
         let mut factors = Sequence::<Factors>::new();
         #[unroll]
         for slab in 0..slabs {
+            let strip = warp % row_warps + comptime![slab as u32 * row_warps];
             tiles.push(
-                weights.data()
-                    + (warp + comptime![slab as u32 * tile.warps()]) * comptime![decoder.layout.tile_bytes()],
+                weights.data() + (slot * comptime![tile.strips()] + strip) * comptime![decoder.layout.tile_bytes()],
             );
             factors.push(load_factors(tiles[slab], product.gain, decoder));
         }
@@ -299,7 +320,7 @@ fn multiply(
                 if comptime![starts_stage] {
                     activations.wait_until_full();
                 }
-                let operand = activations.data() + comptime![quarter % boxes * tile.box_bytes()];
+                let operand = activations.data() + (slice * boxes + quarter % boxes) * comptime![tile.box_bytes()];
                 wgmma_batch(
                     &fragments,
                     operand,
@@ -329,9 +350,12 @@ fn multiply(
 #[cube]
 fn finish(shared: u32, product: &Product, corner: &Corner, warp: u32, #[comptime] kernel: TiledKernel) {
     let (tile, epilogue, reduction) = comptime![(kernel.tile, kernel.epilogue, kernel.tile.reduction())];
+    let (slices, row_warps) = comptime![(tile.slice_groups, tile.row_groups * 4)];
+    // No warp may still be reading the rings that the pieces overwrite.
     if comptime![tile.split > 1] {
-        // No block may still be reading the rings that the pieces overwrite.
         sync_cluster();
+    } else if comptime![slices > 1] {
+        sync_first_warps(comptime![tile.warps()]);
     }
     #[unroll]
     for slab in 0..comptime![tile.slabs] {
@@ -340,14 +364,14 @@ fn finish(shared: u32, product: &Product, corner: &Corner, warp: u32, #[comptime
         for piece in 0..comptime![reduction.pieces] {
             sums.push(accumulators(comptime![(slab * reduction.pieces + piece) * 4]));
         }
-        let strip = warp + comptime![slab * tile.warps()];
-        if comptime![tile.split > 1] {
-            reduction::send(shared, &sums, strip, block_in_split(reduction), reduction);
+        let strip = warp % row_warps + slab * row_warps;
+        if comptime![tile.slices() > 1] {
+            reduction::send(shared, &sums, strip, block_in_split(reduction) * slices + warp / row_warps, reduction);
         } else if strip < corner.strips {
             product.output.store(&sums, corner.strip + strip, corner.token, epilogue);
         }
     }
-    if comptime![tile.split > 1] {
+    if comptime![tile.slices() > 1] {
         reduction::finish(shared, &product.output, corner.strip, corner.strips, corner.token, reduction, epilogue);
     }
 }

@@ -14,10 +14,11 @@ pub fn dequantize(
     #[comptime] target: Target,
 ) {
     let (quarter, lane) = (UNIT_POS / 32, UNIT_POS % 32);
-    for tile in range_stepped(CUBE_POS_X as usize, extent.tiles(), CUBE_COUNT_X as usize) {
-        let weights = exact_weights(tiles, tile, quarter, lane, layout, target);
-        let first_row = (tile / extent.chunks()) as u32 * STRIP + lane / 4 * 2;
-        let first_column = (tile % extent.chunks()) as u32 * CHUNK + quarter * QUARTER + lane % 4 * 2;
+    for turn in range_stepped(CUBE_POS_X as usize, extent.tiles(), CUBE_COUNT_X as usize) {
+        let first_row = (turn / extent.chunks()) as u32 * STRIP + lane / 4 * 2;
+        let chunk = (turn % extent.chunks()) as u32;
+        let weights = exact_weights(tiles, extent.tile(first_row, chunk), quarter, lane, layout, target);
+        let first_column = chunk * CHUNK + quarter * QUARTER + lane % 4 * 2;
         #[unroll]
         for pair in 0..16usize {
             let row = first_row + comptime![pair as u32 % 2];

@@ -1,6 +1,8 @@
 //! Where each bit of a format goes in a tile, derived from the format's description.
 //!
-//! A matrix is cut into strips of 16 rows, and a strip into tiles of 256 columns, stored in that order.
+//! A matrix is cut into chunks of 256 columns, and a chunk into tiles, one for each strip of 16 rows, stored in
+//! that order. Blocks that go along K together then read one stretch of memory, which keeps DRAM's pages open.
+//!
 //! One warp decodes a tile. Quad `g` of its lanes has rows `2g` and `2g + 1`; of every 16 columns, lane
 //! `t` of the quad has `2t`, `2t + 1`, `2t + 8` and `2t + 9`, which is a tensor core's A fragment.
 //!

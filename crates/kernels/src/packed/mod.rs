@@ -18,6 +18,8 @@ arguments! {
         pub rows: u32,
         pub columns: u32,
         pub row_bytes: u32,
+        /// Of the whole matrix, where `rows` is only a batch of it.
+        pub all_strips: u32,
     }
 }
 
@@ -27,27 +29,28 @@ pub(crate) const THREADS: u32 = 128;
 /// The portable backends allow no more blocks along an axis, so blocks loop over their work.
 const MAX_BLOCKS: usize = 65535;
 
-/// Work on `rows` rows, starting at a whole strip, of a matrix with `columns` columns.
+/// A `batch` is that many of a matrix's rows, from the start of a strip; the tiles then start at that strip's first.
 impl Layout {
     /// Buffers: the rows as a file holds them, [`Layout::pack_table`], the tiles.
-    pub fn pack(self, rows: usize, columns: usize) -> Launch {
-        self.launch(Kernel::Pack(self), rows, columns)
+    pub fn pack(self, rows: usize, columns: usize, batch: usize) -> Launch {
+        self.launch(Kernel::Pack(self), rows, columns, batch)
     }
 
     /// Buffers: the tiles, [`Layout::unpack_table`], the rows rounded up to whole words.
-    pub fn unpack(self, rows: usize, columns: usize) -> Launch {
-        self.launch(Kernel::Unpack(self), rows, columns)
+    pub fn unpack(self, rows: usize, columns: usize, batch: usize) -> Launch {
+        self.launch(Kernel::Unpack(self), rows, columns, batch)
     }
 
     /// Buffers: the tiles, the f32 values.
     pub fn dequantize(self, rows: usize, columns: usize) -> Launch {
-        self.launch(Kernel::Dequantize(self), rows, columns)
+        self.launch(Kernel::Dequantize(self), rows, columns, rows)
     }
 
-    fn launch(self, kernel: Kernel, rows: usize, columns: usize) -> Launch {
+    fn launch(self, kernel: Kernel, rows: usize, columns: usize, batch: usize) -> Launch {
         let row_bytes = self.format.row_bytes(columns).expect("a matrix's columns suit its format");
-        let extent = Extent { rows: rows as u32, columns: columns as u32, row_bytes: row_bytes as u32 };
-        let tiles = self.packed_bytes(rows, columns) / self.tile_bytes() as usize;
+        let all_strips = (rows as u32).div_ceil(STRIP);
+        let extent = Extent { rows: batch as u32, columns: columns as u32, row_bytes: row_bytes as u32, all_strips };
+        let tiles = self.packed_bytes(batch, columns) / self.tile_bytes() as usize;
         Launch::new(kernel, tiles.clamp(1, MAX_BLOCKS) as u32, 0, &extent)
     }
 }
@@ -57,6 +60,11 @@ impl Extent {
     /// Tiles in a strip.
     pub(crate) fn chunks(&self) -> usize {
         self.columns.div_ceil(CHUNK) as usize
+    }
+
+    /// Where a tile is stored.
+    pub(crate) fn tile(&self, row: u32, chunk: u32) -> usize {
+        chunk as usize * self.all_strips as usize + (row / STRIP) as usize
     }
 
     pub(crate) fn tiles(&self) -> usize {

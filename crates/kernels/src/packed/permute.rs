@@ -47,9 +47,9 @@ pub fn pack(rows: &[u32], table: &[u32], tiles: &mut [u32], extent: &Extent, #[c
     let tile_words = comptime![layout.tile_bytes() as usize / 4];
     let header_bytes = comptime![layout.description().row_header_bytes];
     let chunk_bytes = comptime![layout.chunk_file_bytes()];
-    for tile in range_stepped(CUBE_POS_X as usize, extent.tiles(), CUBE_COUNT_X as usize) {
-        let first_row = (tile / extent.chunks()) as u32 * STRIP;
-        let blocks_start = header_bytes + (tile % extent.chunks()) as u32 * chunk_bytes;
+    for turn in range_stepped(CUBE_POS_X as usize, extent.tiles(), CUBE_COUNT_X as usize) {
+        let (first_row, chunk) = ((turn / extent.chunks()) as u32 * STRIP, (turn % extent.chunks()) as u32);
+        let blocks_start = header_bytes + chunk * chunk_bytes;
         for word in range_stepped(UNIT_POS as usize, tile_words, THREADS as usize) {
             let mut gathered = 0u32;
             for bit in 0..32u32 {
@@ -62,7 +62,7 @@ pub fn pack(rows: &[u32], table: &[u32], tiles: &mut [u32], extent: &Extent, #[c
                     gathered |= ((source ^ (entry >> INVERTED_SHIFT)) & 1) << bit;
                 }
             }
-            tiles[tile * tile_words + word] = gathered;
+            tiles[extent.tile(first_row, chunk) * tile_words + word] = gathered;
         }
     }
 }
@@ -91,7 +91,7 @@ fn file_byte(tiles: &[u32], table: &[u32], extent: &Extent, at: usize, #[comptim
     let byte = (at % extent.row_bytes as usize) as u32;
     // Every tile has a copy of the row's header; the first one serves.
     let chunk = select(byte < header_bytes, 0u32, (byte - header_bytes) / chunk_bytes);
-    let tile = (row / STRIP) as usize * extent.chunks() + chunk as usize;
+    let tile = extent.tile(row, chunk);
     let entries = (row % STRIP * (header_bytes + chunk_bytes) + byte - chunk * chunk_bytes) * 8;
     let mut gathered = 0u32;
     for bit in 0..8u32 {

@@ -263,20 +263,21 @@ fn config(
 }
 
 fn encode(map: TensorMap) -> Result<sys::CUtensorMap, Error> {
-    let (shape, pitch, box_shape) =
-        ([map.columns, map.rows], [map.row_pitch_bytes], [TensorMap::BOX_COLUMNS, map.box_rows]);
-    // SAFETY: the arrays have the lengths that rank 2 needs, and the address is only recorded.
+    let line = TensorMap::LINE_BYTES;
+    let (shape, box_shape) = ([line.into(), map.rows, map.quarters], [line, map.box_rows, map.box_quarters]);
+    let pitch = [map.row_pitch_bytes, line.into()];
+    // SAFETY: the arrays have the lengths that rank 3 needs, and the address is only recorded.
     unsafe {
         query("describing the activations", |out| {
             sys::cuTensorMapEncodeTiled(
                 out,
-                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                2,
+                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                3,
                 map.address as *mut c_void,
                 shape.as_ptr(),
                 pitch.as_ptr(),
                 box_shape.as_ptr(),
-                [1, 1].as_ptr(),
+                [1; 3].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

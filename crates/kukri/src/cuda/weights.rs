@@ -27,7 +27,7 @@ impl Packed {
         let (table, staging) = packed.table_and_staging(stream, &layout.pack_table())?;
         for (batch, bytes) in matrix.bytes().chunks(packed.batch_bytes()).enumerate() {
             staging.write(bytes, stream)?;
-            let launch = layout.pack(bytes.len() / packed.row_bytes, columns);
+            let launch = layout.pack(rows, columns, bytes.len() / packed.row_bytes);
             let buffers = [staging.address, table.address, packed.batch_address(batch)];
             // SAFETY: each buffer holds the batch, and is released in this stream's order.
             unsafe { stream.context.launch(&launch, &buffers, stream.raw.0, false)? };
@@ -40,7 +40,7 @@ impl Packed {
         let mut file = vec![0; self.rows * self.row_bytes];
         let (table, staging) = self.table_and_staging(stream, &self.layout.unpack_table())?;
         for (batch, bytes) in file.chunks_mut(self.batch_bytes()).enumerate() {
-            let launch = self.layout.unpack(bytes.len() / self.row_bytes, self.columns);
+            let launch = self.layout.unpack(self.rows, self.columns, bytes.len() / self.row_bytes);
             let buffers = [self.batch_address(batch), table.address, staging.address];
             // SAFETY: each buffer holds the batch, and the read waits for the kernel.
             unsafe { stream.context.launch(&launch, &buffers, stream.raw.0, false)? };
@@ -58,7 +58,7 @@ impl Packed {
     }
 
     fn batch_address(&self, batch: usize) -> u64 {
-        self.tiles.address + self.layout.packed_bytes(batch * self.batch_rows(), self.columns) as u64
+        self.tiles.address + (batch * self.batch_rows() / STRIP as usize) as u64 * u64::from(self.layout.tile_bytes())
     }
 
     fn table_and_staging(&self, stream: &Arc<Stream>, entries: &[u32]) -> Result<(Buffer, Buffer)> {

@@ -1,0 +1,206 @@
+//! The plans that are valid for a problem: those whose tiles fit the registers and whose rings fit shared memory.
+
+use super::{Gpu, Occupancy, Pipeline, Plan, Problem, REPRODUCIBLE_TOKENS};
+use crate::linear::epilogue::PIECE_TOKENS;
+use crate::linear::ring::{BARRIER_BYTES, MAX_STAGES};
+use crate::linear::{StreamingTile, Tile};
+
+/// Shared memory that the driver keeps for each block.
+const RESERVED_BYTES: u32 = 1024;
+
+// The next three were measured on an H100.
+
+/// The weights on their way to half a multiprocessor. More only lengthens DRAM's queues, and the activations' wait.
+const FLYING_BYTES: u32 = 28 << 10;
+/// The next kernel is let in this far from the end of a block's weights, which is about the time that it takes to start.
+const LEAD_BYTES: u32 = 100 << 10;
+/// With more weights than this a block outlasts what its neighbour can load ahead, and half a multiprocessor is wasted.
+const HALF_OCCUPANCY_BYTES: u64 = 160 << 10;
+
+/// The most warps that multiply in a streaming block: with its two producers, 64 registers each in half a multiprocessor.
+const MAX_WARPS: u32 = 14;
+/// The token counts that the tiled kernel is compiled for.
+const TILE_TOKENS: [u32; 12] = [24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256];
+
+impl Occupancy {
+    const ALL: [Occupancy; 3] = [Occupancy::Whole, Occupancy::Halves, Occupancy::Half];
+
+    /// Blocks that must fit on a multiprocessor.
+    fn resident(self) -> u32 {
+        if self == Occupancy::Whole { 1 } else { 2 }
+    }
+
+    /// Blocks of one product on a multiprocessor.
+    pub(super) fn working(self) -> u32 {
+        if self == Occupancy::Halves { 2 } else { 1 }
+    }
+
+    /// Clusters of one product that run at once.
+    fn clusters(self, size: u32, gpu: &Gpu) -> u32 {
+        gpu.clusters[size as usize - 1] * self.working()
+    }
+}
+
+/// What a kernel keeps in shared memory.
+struct Stages {
+    fixed_bytes: u32,
+    weight_bytes: u32,
+    activation_bytes: u32,
+    /// Stages of activations that one stage of weights lasts.
+    ratio: u32,
+    /// Stages of weights that a block goes through.
+    steps: u64,
+}
+
+impl Stages {
+    /// A pipeline of one part and no blocks, whose rings reach about equally far along K.
+    fn fit(&self, occupancy: Occupancy, gpu: &Gpu) -> Option<Pipeline> {
+        let Stages { fixed_bytes, weight_bytes, activation_bytes, ratio, steps } = *self;
+        let halved = occupancy != Occupancy::Whole;
+        // Two blocks leave room for a third that stages activations.
+        let shared_bytes =
+            if halved { gpu.shared_bytes / 2 - RESERVED_BYTES } else { gpu.shared_bytes } - RESERVED_BYTES;
+        let room = shared_bytes.checked_sub(fixed_bytes)?;
+        let even = (room / (weight_bytes + activation_bytes * ratio)).clamp(2, MAX_STAGES);
+        let activation_stages = (room.checked_sub(even * weight_bytes)? / activation_bytes).min(MAX_STAGES);
+        let weight_stages = ((room - activation_stages * activation_bytes) / weight_bytes).min(MAX_STAGES);
+        let alone = occupancy == Occupancy::Half;
+        if activation_stages <= ratio.min(2) || (alone && steps * u64::from(weight_bytes) > HALF_OCCUPANCY_BYTES) {
+            return None;
+        }
+        let flying_bytes = FLYING_BYTES * 2 / occupancy.resident();
+        Some(Pipeline {
+            occupancy,
+            blocks: 0,
+            shared_bytes,
+            row_parts: 1,
+            band_tiles: 1,
+            weight_stages,
+            activation_stages,
+            flying_stages: ((flying_bytes + weight_bytes / 2) / weight_bytes).clamp(2, weight_stages),
+            // Let in late, two of the next kernel's blocks could land on a multiprocessor that has just emptied.
+            lead_stages: if alone { u32::MAX } else { LEAD_BYTES.div_ceil(weight_bytes) },
+            prefetch_stages: 0,
+        })
+    }
+}
+
+impl Problem {
+    /// Every tensor-core plan that is valid for this problem.
+    pub fn candidates(&self, gpu: &Gpu) -> Vec<Plan> {
+        let mut plans = Vec::new();
+        for occupancy in Occupancy::ALL {
+            for split in (1..=Gpu::MAX_CLUSTER as u32).filter(|&split| split <= 4 || split == 8) {
+                if self.m <= REPRODUCIBLE_TOKENS {
+                    self.add_streaming(&mut plans, occupancy, split, gpu);
+                } else {
+                    for tile in self.tiles(occupancy, split) {
+                        self.add_tiled(&mut plans, tile, occupancy, gpu);
+                    }
+                }
+            }
+        }
+        plans
+    }
+
+    fn add_streaming(&self, plans: &mut Vec<Plan>, occupancy: Occupancy, split: u32, gpu: &Gpu) {
+        let row_parts = occupancy.clusters(split, gpu).min(self.strips());
+        if row_parts == 0 || !split.is_power_of_two() {
+            return;
+        }
+        let strips = self.strips().div_ceil(row_parts);
+        for warp_strips in 1..=strips.min(2) {
+            let one_pass = strips.div_ceil(warp_strips);
+            let mut shapes: Vec<(u32, u32)> = [1, 2, 3, 4, 6, 8].map(|slice_warps| (one_pass, slice_warps)).into();
+            if split == 1 {
+                // Fewer warps in several passes, where no fewer would do as well in as many.
+                let evens = |warps: &u32| one_pass.div_ceil(one_pass.div_ceil(*warps)) == *warps;
+                shapes.extend((4..one_pass.min(MAX_WARPS + 1)).filter(evens).map(|row_warps| (row_warps, 1)));
+            }
+            for (row_warps, slice_warps) in shapes {
+                let (pieces, resident) = (self.m.div_ceil(PIECE_TOKENS), occupancy.resident());
+                let tile = StreamingTile { pieces, row_warps, warp_strips, slice_warps, split, resident };
+                if tile.warps() > MAX_WARPS || tile.slices() > self.chunks() || !tile.has_registers(self.decoder()) {
+                    continue;
+                }
+                let stages = Stages {
+                    fixed_bytes: tile.fixed_bytes(),
+                    weight_bytes: tile.weight_stage_bytes(self.layout),
+                    activation_bytes: tile.activation_stage_bytes(self.m),
+                    ratio: 1,
+                    steps: u64::from(strips.div_ceil(tile.strips())) * u64::from(self.chunks().div_ceil(tile.slices())),
+                };
+                let dealt = |pipeline| Pipeline { blocks: row_parts * split, row_parts, ..pipeline };
+                plans.extend(stages.fit(occupancy, gpu).map(|pipeline| Plan::Streaming(tile, dealt(pipeline))));
+            }
+        }
+    }
+
+    fn tiles(&self, occupancy: Occupancy, split: u32) -> Vec<Tile> {
+        // The smallest sizes that cover M with each count of tiles, from the fewest to about four times that.
+        let fewest = self.m.div_ceil(TILE_TOKENS[TILE_TOKENS.len() - 1]);
+        let fits = |count: u32| TILE_TOKENS.into_iter().find(|&tokens| tokens >= self.m.div_ceil(count));
+        let sizes = TILE_TOKENS.into_iter().filter(|&tokens| {
+            let count = self.m.div_ceil(tokens);
+            count <= 4 * fewest && fits(count) == Some(tokens)
+        });
+        // As (row groups, slabs, slice groups). Half a multiprocessor has the registers for one warpgroup.
+        let warpgroups: &[(u32, u32, u32)] = match occupancy {
+            Occupancy::Whole => &[(2, 1, 1), (2, 2, 1), (3, 1, 1), (4, 1, 1), (1, 1, 2)],
+            _ => &[(1, 1, 1)],
+        };
+        let resident = occupancy.resident();
+        let mut tiles = Vec::new();
+        for tokens in sizes {
+            for &(row_groups, slabs, slice_groups) in warpgroups {
+                // A stage of activations is up to 32 KiB for a whole multiprocessor.
+                let stage_boxes = 1 << (256 / resident / slice_groups / tokens).clamp(1, 4).ilog2();
+                let tile = Tile { tokens, row_groups, slabs, slice_groups, stage_boxes, sharers: 1, split, resident };
+                tiles.push(tile);
+                // Multicast saves power, which is what limits a product with many tokens.
+                if tile.slices() == 1 && tokens >= 128 && occupancy == Occupancy::Whole {
+                    tiles.push(Tile { sharers: 2, ..tile });
+                }
+            }
+        }
+        tiles.retain(|tile| tile.slices() <= self.chunks() && tile.has_registers(self.decoder()));
+        tiles
+    }
+
+    fn add_tiled(&self, plans: &mut Vec<Plan>, tile: Tile, occupancy: Occupancy, gpu: &Gpu) {
+        let (token_tiles, slots) = (self.m.div_ceil(tile.tokens), occupancy.clusters(tile.cluster(), gpu));
+        let fewest_row_turns = self.strips().div_ceil(tile.strips() * tile.sharers);
+        let turns = u64::from(fewest_row_turns) * u64::from(token_tiles);
+        let in_one_wave = turns <= u64::from(slots);
+        let crowds = turns > u64::from(slots / 2);
+        if slots == 0 || (tile.slices() > 1 && !in_one_wave) || (occupancy == Occupancy::Halves && !crowds) {
+            return;
+        }
+        let stages = Stages {
+            fixed_bytes: BARRIER_BYTES,
+            weight_bytes: tile.weight_stage_bytes(self.layout),
+            activation_bytes: tile.activation_stage_bytes(),
+            ratio: 4 / tile.stage_boxes,
+            steps: turns.div_ceil(slots.into()) * u64::from(self.chunks().div_ceil(tile.slices())),
+        };
+        let Some(pipeline) = stages.fit(occupancy, gpu) else { return };
+        if BARRIER_BYTES + tile.reduction().shared_bytes() > pipeline.shared_bytes {
+            return;
+        }
+        // A block that shares a multiprocessor needs a block on every one, or the next kernel's double up on the rest.
+        let filled = (slots / token_tiles).min(self.strips());
+        let row_turns = if in_one_wave && occupancy != Occupancy::Whole { filled } else { fewest_row_turns };
+        // Each half of L2 keeps its own copy of what every multiprocessor reads.
+        let widest_band =
+            (u64::from(gpu.l2_bytes / 3) / (u64::from(tile.tokens) * u64::from(self.k) * 2)).max(2) as u32;
+        plans.push(Plan::Tiled(
+            tile,
+            Pipeline {
+                blocks: row_turns.saturating_mul(token_tiles).min(slots) * tile.cluster(),
+                row_parts: row_turns * tile.sharers,
+                band_tiles: token_tiles.div_ceil(token_tiles.div_ceil(widest_band)),
+                ..pipeline
+            },
+        ));
+    }
+}

@@ -1,0 +1,137 @@
+//! Which kernel multiplies a shape, and how: a pure function of the problem and the GPU.
+//!
+//! `candidates` lists the plans that are valid, and `cost` estimates their times.
+
+mod candidates;
+mod cost;
+
+use super::fragment::Decoder;
+use super::{StreamingTile, Tile};
+use crate::packed::{CHUNK, Layout, STRIP};
+use kukri_formats::DType;
+use kukri_ops::Precision;
+
+/// Up to this many tokens, a token's result has the same bits in any batch.
+pub const REPRODUCIBLE_TOKENS: u32 = 16;
+
+/// What the planner knows of a Hopper GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gpu {
+    pub multiprocessors: u32,
+    /// Of one multiprocessor.
+    pub shared_bytes: u32,
+    pub l2_bytes: u32,
+    /// At `[c - 1]`, how many clusters of `c` blocks run at once with one block on each multiprocessor.
+    pub clusters: [u32; Gpu::MAX_CLUSTER],
+}
+
+impl Gpu {
+    pub const MAX_CLUSTER: usize = 8;
+
+    /// An H100 80GB HBM3, for planning with no GPU at hand.
+    pub const H100: Gpu = Gpu {
+        multiprocessors: 132,
+        shared_bytes: 228 << 10,
+        l2_bytes: 50 << 20,
+        clusters: [132, 66, 39, 30, 22, 17, 15, 15],
+    };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Problem {
+    pub layout: Layout,
+    /// The activations' type.
+    pub x: DType,
+    pub m: u32,
+    pub n: u32,
+    pub k: u32,
+    pub precision: Precision,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Plan {
+    Streaming(StreamingTile, Pipeline),
+    Tiled(Tile, Pipeline),
+    Exact,
+}
+
+/// How a product's blocks occupy the multiprocessors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Occupancy {
+    /// One block takes all of a multiprocessor's shared memory.
+    Whole,
+    /// Two blocks take half each, and the next product's take their places one by one.
+    Halves,
+    /// One block takes half, and the next product's block loads its weights in the other half meanwhile.
+    Half,
+}
+
+/// The run-time part of a plan.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Pipeline {
+    pub occupancy: Occupancy,
+    pub blocks: u32,
+    pub shared_bytes: u32,
+    /// Runs that the strips are dealt into.
+    pub row_parts: u32,
+    /// Tiles of tokens whose activations stay in L2 together.
+    pub band_tiles: u32,
+    pub weight_stages: u32,
+    pub activation_stages: u32,
+    /// Stages of weights that may be on their way at once.
+    pub flying_stages: u32,
+    /// How many stages before its last a block lets the next kernel in.
+    pub lead_stages: u32,
+    pub prefetch_stages: u32,
+}
+
+impl Problem {
+    pub fn strips(&self) -> u32 {
+        self.n.div_ceil(STRIP)
+    }
+
+    pub fn chunks(&self) -> u32 {
+        self.k.div_ceil(CHUNK)
+    }
+
+    pub(super) fn decoder(&self) -> Decoder {
+        Decoder::new(self.layout, self.x)
+    }
+
+    /// The candidate with the lowest estimated time.
+    pub fn plan(&self, gpu: &Gpu) -> Plan {
+        if self.precision == Precision::Exact {
+            return Plan::Exact;
+        }
+        let slices = (self.m <= REPRODUCIBLE_TOKENS).then(|| self.reproducible_slices(gpu));
+        self.fastest(&self.candidates(gpu), slices, gpu).expect("the smallest tiles fit every format").1
+    }
+
+    /// The slices of K fix the order of a sum, so one count must serve from the fewest tokens to the most.
+    fn reproducible_slices(&self, gpu: &Gpu) -> u32 {
+        let ends = [1, REPRODUCIBLE_TOKENS].map(|m| Problem { m, ..*self }).map(|end| (end, end.candidates(gpu)));
+        let total = |slices| {
+            let times = ends.iter().map(|(end, plans)| end.fastest(plans, Some(slices), gpu));
+            times.map(|best| best.map_or(f64::INFINITY, |(time, _)| time)).sum::<f64>()
+        };
+        let counts: std::collections::BTreeSet<u32> = ends[1].1.iter().map(Plan::slices).collect();
+        counts.into_iter().min_by(|&a, &b| total(a).total_cmp(&total(b))).expect("one slice is always possible")
+    }
+
+    fn fastest(&self, plans: &[Plan], slices: Option<u32>, gpu: &Gpu) -> Option<(f64, Plan)> {
+        let allowed = plans.iter().filter(|plan| slices.is_none_or(|slices| plan.slices() == slices));
+        allowed.map(|plan| (self.estimate(plan, gpu), *plan)).min_by(|a, b| a.0.total_cmp(&b.0))
+    }
+}
+
+impl Plan {
+    /// How many partial sums make up an output.
+    fn slices(&self) -> u32 {
+        match self {
+            Plan::Streaming(tile, _) => tile.slices(),
+            Plan::Tiled(tile, _) => tile.slices(),
+            Plan::Exact => 1,
+        }
+    }
+}
