@@ -71,7 +71,7 @@ pub fn pack(rows: &[u32], table: &[u32], tiles: &mut [u32], extent: &Extent, #[c
 pub fn unpack(tiles: &[u32], table: &[u32], rows: &mut [u32], extent: &Extent, #[comptime] layout: Layout) {
     let bytes = extent.rows as usize * extent.row_bytes as usize;
     let first = (CUBE_POS_X * THREADS + UNIT_POS) as usize;
-    for word in range_stepped(first, (bytes + 3) / 4, (CUBE_COUNT_X * THREADS) as usize) {
+    for word in range_stepped(first, bytes.div_ceil(4), (CUBE_COUNT_X * THREADS) as usize) {
         let mut gathered = 0u32;
         for byte in 0..4u32 {
             let at = word * 4 + byte as usize;

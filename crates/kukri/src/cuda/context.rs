@@ -26,6 +26,7 @@ unsafe impl<T> Send for Handle<*mut T> {}
 unsafe impl<T> Sync for Handle<*mut T> {}
 
 pub(super) type Function = Handle<sys::CUfunction>;
+type FunctionCell = OnceLock<Result<Function, Error>>;
 
 pub(super) struct Context {
     pub info: DeviceInfo,
@@ -33,8 +34,8 @@ pub(super) struct Context {
     raw: Handle<sys::CUcontext>,
     pub pool: Handle<sys::CUmemoryPool>,
     /// A cell for each kernel, so that different ones compile in parallel and none compiles twice.
-    functions: Mutex<HashMap<Kernel, Arc<OnceLock<Result<Function, Error>>>>>,
-    gpu: OnceLock<Result<Gpu, Error>>,
+    functions: Mutex<HashMap<Kernel, Arc<FunctionCell>>>,
+    gpu: OnceLock<Gpu>,
     plans: Mutex<HashMap<Problem, Plan>>,
 }
 
@@ -129,7 +130,10 @@ impl Context {
     /// Compiles and loads a kernel on its first use.
     pub fn function(&self, kernel: &Kernel) -> Result<Function, Error> {
         let cell = self.functions.lock().unwrap().entry(*kernel).or_default().clone();
-        cell.get_or_init(|| self.load(kernel)).clone()
+        // A failure is forgotten, since its cause may pass: loading takes GPU memory.
+        cell.get_or_init(|| self.load(kernel)).clone().inspect_err(|_| {
+            self.functions.lock().unwrap().remove(kernel);
+        })
     }
 
     fn load(&self, kernel: &Kernel) -> Result<Function, Error> {
@@ -169,7 +173,10 @@ impl Context {
 
     /// What the planner needs to know.
     pub fn gpu(&self) -> Result<Gpu, Error> {
-        self.gpu.get_or_init(|| self.describe()).clone()
+        match self.gpu.get() {
+            Some(&gpu) => Ok(gpu),
+            None => self.describe().map(|gpu| *self.gpu.get_or_init(|| gpu)),
+        }
     }
 
     /// A cluster stays within one group of multiprocessors, whose sizes vary from chip to chip.
