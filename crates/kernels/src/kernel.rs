@@ -54,7 +54,7 @@ impl Kernel {
             Kernel::Pack(_) => over_tiles("kukri_pack", 3),
             Kernel::Unpack(_) => over_tiles("kukri_unpack", 3),
             Kernel::Dequantize(_) => over_tiles("kukri_dequantize", 2),
-            Kernel::Stage(_) => StageKernel::shape(),
+            Kernel::Stage(kernel) => kernel.shape(),
             Kernel::Streaming(kernel) => kernel.tile.shape(),
             Kernel::Tiled(kernel) => kernel.tile.shape(),
             Kernel::Exact(_) => ExactKernel::shape(),

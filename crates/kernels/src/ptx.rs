@@ -90,6 +90,7 @@ pub fn sync_cluster() {
     gpu_asm!("barrier.cluster.arrive.relaxed; barrier.cluster.wait;");
 }
 
+/// The same, once every access that its threads made has landed.
 #[cube]
 pub fn sync_cluster_ordered() {
     gpu_asm!("barrier.cluster.arrive; barrier.cluster.wait;");
@@ -184,11 +185,6 @@ pub fn copy_bytes(to: u32, from: u64, bytes: u32, barrier: u32) {
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{}], [{}], {}, [{}];",
         in(_) r(to), in(_) l(from), in(_) r(bytes), in(_) r(barrier)
     );
-}
-
-#[cube]
-pub fn prefetch_bytes(from: u64, bytes: u32) {
-    gpu_asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(_) l(from), in(_) r(bytes));
 }
 
 /// The address of the tensor map that is the first parameter of `kernel`, which CubeCL cannot take.

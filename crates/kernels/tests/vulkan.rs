@@ -85,9 +85,9 @@ fn check(client: &Client, matrix: &Matrix) {
     let mut words = file.to_vec();
     words.resize(file.len().next_multiple_of(4), 0xff);
     let rows = client.create_from_slice(&words);
-    let tiles = run(layout.pack(n, k), &[&rows, &table(layout.pack_table())], layout.packed_bytes(n, k));
+    let tiles = run(layout.pack(n, k, n), &[&rows, &table(layout.pack_table())], layout.packed_bytes(n, k));
 
-    let unpacked = run(layout.unpack(n, k), &[&tiles, &table(layout.unpack_table())], words.len());
+    let unpacked = run(layout.unpack(n, k, n), &[&tiles, &table(layout.unpack_table())], words.len());
     assert!(client.read_one(unpacked).unwrap()[..file.len()] == *file, "{matrix:?} changed on its way through");
 
     let values = client.read_one(run(layout.dequantize(n, k), &[&tiles], n * k * size_of::<f32>())).unwrap();

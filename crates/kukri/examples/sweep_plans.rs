@@ -6,7 +6,7 @@
 use kukri::cuda::kernels::linear::{Call, Plan, Problem};
 use kukri::cuda::kernels::packed::Layout;
 use kukri::formats::{Group, Int4, Int4Mode};
-use kukri::{DType, Device, Format, Linear, Matrix, Precision, Tensor, Weight, cuda};
+use kukri::{DType, Device, Format, Linear, Matrix, Precision, Tensor, Weight};
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use rand_distr::StandardNormal;
 use rayon::prelude::*;
@@ -34,13 +34,8 @@ fn main() -> Result<()> {
             kernels.extend(plans.iter().flat_map(|plan| call.kernels(plan)));
         }
     }
-    kernels.par_iter().try_for_each(|kernel| {
-        let compiled = cuda::compile(kernel, cuda::cache_folder().as_deref())?;
-        if let Some(flaw) = compiled.flaw() {
-            eprintln!("{kernel:?}: {flaw}");
-        }
-        Ok::<_, cuda::Error>(())
-    })?;
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    kernels.par_iter().try_for_each(|kernel| device.prepare(kernel))?;
     println!("type,dtype,n,k,m,microseconds,estimate,error,chosen,plan");
     sweeps.iter().try_for_each(|sweep| sweep.run(&device))
 }

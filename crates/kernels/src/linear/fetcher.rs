@@ -21,6 +21,9 @@ pub struct Fetcher {
 impl Fetcher {
     /// For a block that will fill `stages` stages in all.
     pub fn new(ring: &Ring, stages: u32, product: &Product) -> Fetcher {
+        if stages == 0 {
+            launch_dependents();
+        }
         let handover = stages - min(stages, product.lead_stages);
         Fetcher { next: ring.rewound(), oldest: ring.rewound(), fetched: 0u32, handover }
     }
@@ -32,8 +35,6 @@ impl Fetcher {
         first_strip: u32,
         strips: u32,
         first_chunk: u32,
-        end_chunk: u32,
-        #[comptime] stride: u32,
         #[comptime] slots: u32,
         #[comptime] slot_strips: u32,
         #[comptime] tile_bytes: u32,
@@ -55,19 +56,6 @@ impl Fetcher {
                     u64::cast_from(first_chunk + slot) * u64::cast_from(product.strips) + u64::cast_from(first_strip);
                 let to = self.next.data() + comptime![slot * slot_strips * tile_bytes];
                 copy_bytes(to, product.weights + tile * comptime![tile_bytes as u64], bytes, self.next.full_barrier());
-            }
-        }
-        if product.prefetch_stages > 0 && self.fetched + 1 >= product.weight_stages && strips > 0 {
-            let from = select(self.fetched + 1 == product.weight_stages, 1u32, product.prefetch_stages);
-            for ahead in from..product.prefetch_stages + 1 {
-                #[unroll]
-                for slot in 0..slots {
-                    let chunk = first_chunk + ahead * stride + slot;
-                    if chunk < min(end_chunk, product.chunks) {
-                        let tile = u64::cast_from(chunk) * u64::cast_from(product.strips) + u64::cast_from(first_strip);
-                        prefetch_bytes(product.weights + tile * comptime![tile_bytes as u64], bytes);
-                    }
-                }
             }
         }
         self.next.advance();

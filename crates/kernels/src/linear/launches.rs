@@ -120,7 +120,6 @@ impl Call {
                 activation_stages: pipeline.activation_stages,
                 flying_stages: pipeline.flying_stages,
                 lead_stages: pipeline.lead_stages,
-                prefetch_stages: pipeline.prefetch_stages,
                 ..product
             };
             Launch { tensor_map: Some(map), ..Launch::new(kernel, pipeline.blocks, pipeline.shared_bytes, &product) }

@@ -44,6 +44,5 @@ arguments! {
         pub activation_stages: u32,
         pub flying_stages: u32,
         pub lead_stages: u32,
-        pub prefetch_stages: u32,
-    }
+            }
 }

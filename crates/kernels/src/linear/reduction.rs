@@ -50,12 +50,10 @@ fn owned_strips(#[comptime] reduction: Reduction) -> u32 {
 /// Every thread calls it, before the barriers are published.
 #[cube]
 pub fn initialize(shared: u32, #[comptime] reduction: Reduction) {
-    if comptime![reduction.blocks > 1] {
-        if UNIT_POS == 0 {
-            let barrier = shared + REDUCTION_BARRIER;
-            barrier_init(barrier, 1u32);
-            barrier_expect(barrier, owned_strips(reduction) * comptime![reduction.strip_bytes()]);
-        }
+    if UNIT_POS < comptime![u32::from(reduction.blocks > 1)] {
+        let remote_bytes = comptime![reduction.strip_bytes() / reduction.blocks * (reduction.blocks - 1)];
+        barrier_init(shared + REDUCTION_BARRIER, 1u32);
+        barrier_expect(shared + REDUCTION_BARRIER, owned_strips(reduction) * remote_bytes);
     }
 }
 
@@ -69,13 +67,22 @@ pub fn send(shared: u32, sums: &Sequence<F32x4>, strip: u32, slice: u32, #[compt
         + slice * PIECE_BYTES
         + lane_index() * 16;
     let owner = strip % blocks * rank_step + CUBE_POS_X % rank_step;
-    #[unroll]
-    for piece in 0..comptime![reduction.pieces as usize] {
-        let offset = comptime![piece as u32 * reduction.slices * PIECE_BYTES];
-        if comptime![blocks > 1] {
-            store_remote(in_block(slot, owner) + offset, sums[piece], in_block(shared + REDUCTION_BARRIER, owner));
-        } else {
-            store::<u32, F32x4>(slot + offset, sums[piece], 16u32);
+    let (pieces, stride) = comptime![(reduction.pieces as usize, reduction.slices * PIECE_BYTES)];
+    let mut is_own = true;
+    if comptime![blocks > 1] {
+        is_own = strip % blocks == block_in_split(reduction);
+        if !is_own {
+            let (slot, barrier) = (in_block(slot, owner), in_block(shared + REDUCTION_BARRIER, owner));
+            #[unroll]
+            for piece in 0..pieces {
+                store_remote(slot + comptime![piece as u32 * stride], sums[piece], barrier);
+            }
+        }
+    }
+    if is_own {
+        #[unroll]
+        for piece in 0..pieces {
+            store::<u32, F32x4>(slot + comptime![piece as u32 * stride], sums[piece], 16u32);
         }
     }
 }
@@ -92,10 +99,9 @@ pub fn finish(
     #[comptime] epilogue: Epilogue,
 ) {
     let (pieces, slices, warps) = comptime![(reduction.pieces, reduction.slices, reduction.warps)];
+    sync_first_warps(warps);
     if comptime![reduction.blocks > 1] {
         barrier_wait(shared + REDUCTION_BARRIER, 0u32);
-    } else {
-        sync_first_warps(warps);
     }
     // A warp takes as many pieces at once as keeps every warp busy, so that their latencies overlap.
     let each = comptime![(reduction.strips.div_ceil(reduction.blocks) * pieces / warps).clamp(1, 4)];

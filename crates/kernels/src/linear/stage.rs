@@ -15,7 +15,7 @@ const THREADS: u32 = 256;
 /// Values in one access.
 const RUN: u32 = 4;
 /// Runs that a thread takes at a time of what it cannot hold.
-const LATER_RUNS: u32 = 4;
+const LATER_RUNS: u32 = 2;
 pub(super) const SHARED_BYTES: u32 = THREADS / 32 * 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,14 +30,19 @@ pub struct StageKernel {
 
 impl StageKernel {
     pub(super) fn new(from: DType, to: DType, aligned: bool, k: usize) -> StageKernel {
-        // More would take so many registers that the block could not sit beside two products' blocks.
         let most = if aligned { 16 } else { 4 };
         let runs = k.div_ceil((THREADS * RUN) as usize).next_power_of_two().clamp(4, most) as u32;
         StageKernel { from, to, aligned, runs }
     }
 
-    pub(crate) fn shape() -> Shape {
-        Shape { resident_blocks: 2, ..Shape::new("kukri_stage", THREADS) }
+    /// Few registers, so that the block fits beside those of the products before and after it.
+    pub(crate) fn shape(self) -> Shape {
+        let resident_blocks = match self.runs {
+            ..=4 if self.aligned => 5,
+            ..=8 => 3,
+            _ => 2,
+        };
+        Shape { resident_blocks, ..Shape::new("kukri_stage", THREADS) }
     }
 
     pub(super) fn scales_tokens(self) -> bool {

@@ -149,8 +149,6 @@ fn fetch_weights(ring: &Ring, product: &Product, share: &Share, #[comptime] kern
                 first_strip,
                 strips,
                 chunk,
-                product.chunks,
-                comptime![tile.slices()],
                 comptime![tile.slice_warps],
                 comptime![tile.strips()],
                 tile_bytes,

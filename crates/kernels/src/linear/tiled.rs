@@ -221,8 +221,6 @@ fn fetch_weights(ring: &Ring, product: &Product, schedule: &Schedule, #[comptime
                 corner.strip,
                 corner.strips,
                 step * slices,
-                (schedule.first_step + schedule.steps) * slices,
-                slices,
                 slices,
                 comptime![tile.strips()],
                 tile_bytes,
@@ -263,10 +261,10 @@ fn fetch_activations(ring: &mut Ring, product: &Product, schedule: &Schedule, #[
     }
 }
 
-/// Tells every sharer that this warp's wgmmas have read a stage of activations.
+/// Tells every sharer that this warp's wgmmas have read a stage of activations, if there was one.
 #[cube]
-fn release_activations(empty_barrier: u32, #[comptime] tile: Tile) {
-    if lane_index() < comptime![tile.sharers] {
+fn release_activations(empty_barrier: u32, exists: bool, #[comptime] tile: Tile) {
+    if exists && lane_index() < comptime![tile.sharers] {
         if comptime![tile.sharers > 1] {
             barrier_arrive_remote(in_block(empty_barrier, first_sharer(tile) + lane_index()));
         } else {
@@ -331,9 +329,7 @@ fn multiply(
                 );
                 wgmma_wait(1u32);
                 if comptime![starts_stage] {
-                    if (done | quarter) != 0 {
-                        release_activations(previous_barrier, tile);
-                    }
+                    release_activations(previous_barrier, (done | quarter) != 0, tile);
                 }
             }
             if comptime![(quarter + 1).is_multiple_of(boxes)] {
@@ -344,7 +340,7 @@ fn multiply(
         weights.release();
     }
     wgmma_wait(0u32);
-    release_activations(previous_barrier, tile);
+    release_activations(previous_barrier, true, tile);
 }
 
 #[cube]

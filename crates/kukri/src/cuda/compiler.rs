@@ -76,7 +76,7 @@ pub fn compile(kernel: &Kernel, cache: Option<&Path>) -> Result<Compiled, Error>
     tracing::debug!(target: "kukri", "compiling {kernel:?}");
     let compiled = run_nvrtc(source).map_err(|cause| Error::Compile { kernel: shape.name, cause })?;
     if let Some(flaw) = compiled.flaw() {
-        tracing::warn!(target: "kukri", "{} will be slow: {flaw}", shape.name);
+        tracing::warn!(target: "kukri", "{kernel:?} will be slow: {flaw}");
     }
     if let Some((folder, path)) = &entry
         && let Err(cause) = compiled.write(folder, path)

@@ -78,6 +78,12 @@ impl Device {
         self.as_cuda()?.queue.record(&mut work)
     }
 
+    /// Compiles and loads a kernel ahead of its first use. Calls from several threads run in parallel.
+    pub fn prepare(&self, kernel: &kernels::Kernel) -> Result<()> {
+        self.as_cuda()?.context().function(kernel)?;
+        Ok(())
+    }
+
     /// What the planner knows of this GPU.
     pub fn gpu(&self) -> Result<Gpu> {
         Ok(self.as_cuda()?.context().gpu()?)

@@ -44,7 +44,7 @@ pub fn kernels() -> Vec<(String, Kernel)> {
 
 fn calls() -> Vec<Call> {
     let plain = |format, dtype, (n, k), m, precision| {
-        Call::plain(&Problem { layout: Layout::new(format), m, n, k, precision }, dtype, dtype)
+        Call::plain(&Problem { layout: Layout::new(format), x: dtype, m, n, k, precision }, dtype)
     };
     let mut calls = Vec::new();
     for (format, dtype) in FORMATS {

@@ -34,7 +34,7 @@ pub fn direct_and_staged(m: usize) -> [Case; 2] {
 
 fn problem(case: Case) -> Problem {
     let [m, n, k] = [case.m, case.n, case.k].map(|extent| extent as u32);
-    Problem { layout: Layout::new(case.format), m, n, k, precision: case.precision }
+    Problem { layout: Layout::new(case.format), x: case.x, m, n, k, precision: case.precision }
 }
 
 fn replay(gpu: &Device, case: Case) -> Outcome {
@@ -128,7 +128,7 @@ fn several_rounds(gpu: &Device) -> Outcome {
     const TOKEN_STRIDE: usize = 4;
     const WINDOW: usize = 10;
     let case = Case::new(Format::Q4_K, 1 << 20).dtype(F32).shape(72, 16_384);
-    let round = Call::plain(&problem(case), case.x, case.y).problem().m as usize;
+    let round = Call::plain(&problem(case), case.y).problem().m as usize;
     assert!(round < case.m, "{round} tokens are staged at once");
     let case = Case { m: 2 * round + WINDOW / 2, ..case };
 

@@ -8,10 +8,12 @@ use crate::linear::{StreamingTile, Tile};
 /// Shared memory that the driver keeps for each block.
 const RESERVED_BYTES: u32 = 1024;
 
-// The next three were measured on an H100.
+// The next four were measured on an H100.
 
+/// The ring of activations that hides L2's latency.
+const ACTIVATION_BYTES: u32 = 32 << 10;
 /// The weights on their way to half a multiprocessor. More only lengthens DRAM's queues, and the activations' wait.
-const FLYING_BYTES: u32 = 28 << 10;
+const FLYING_BYTES: u32 = 20 << 10;
 /// The next kernel is let in this far from the end of a block's weights, which is about the time that it takes to start.
 const LEAD_BYTES: u32 = 100 << 10;
 /// With more weights than this a block outlasts what its neighbour can load ahead, and half a multiprocessor is wasted.
@@ -48,6 +50,7 @@ struct Stages {
     activation_bytes: u32,
     /// Stages of activations that one stage of weights lasts.
     ratio: u32,
+    fewest_activation_stages: u32,
     /// Stages of weights that a block goes through.
     steps: u64,
 }
@@ -55,17 +58,24 @@ struct Stages {
 impl Stages {
     /// A pipeline of one part and no blocks, whose rings reach about equally far along K.
     fn fit(&self, occupancy: Occupancy, gpu: &Gpu) -> Option<Pipeline> {
-        let Stages { fixed_bytes, weight_bytes, activation_bytes, ratio, steps } = *self;
+        let Stages { fixed_bytes, weight_bytes, activation_bytes, ratio, fewest_activation_stages, steps } = *self;
         let halved = occupancy != Occupancy::Whole;
         // Two blocks leave room for a third that stages activations.
         let shared_bytes =
             if halved { gpu.shared_bytes / 2 - RESERVED_BYTES } else { gpu.shared_bytes } - RESERVED_BYTES;
         let room = shared_bytes.checked_sub(fixed_bytes)?;
         let even = (room / (weight_bytes + activation_bytes * ratio)).clamp(2, MAX_STAGES);
-        let activation_stages = (room.checked_sub(even * weight_bytes)? / activation_bytes).min(MAX_STAGES);
-        let weight_stages = ((room - activation_stages * activation_bytes) / weight_bytes).min(MAX_STAGES);
+        // A block that loads ahead need not wait for DRAM at all, if its weights fit.
         let alone = occupancy == Occupancy::Half;
-        if activation_stages <= ratio.min(2) || (alone && steps * u64::from(weight_bytes) > HALF_OCCUPANCY_BYTES) {
+        let least = (fewest_activation_stages * activation_bytes).max(ACTIVATION_BYTES.min(activation_bytes * 4));
+        let all_fit = alone && steps * u64::from(weight_bytes) + u64::from(least) <= room.into();
+        let even = if all_fit { even.max(steps as u32) } else { even };
+        let activation_stages =
+            (room.checked_sub(even * weight_bytes)? / activation_bytes).min(MAX_STAGES).min(4 * ratio.max(2));
+        let weight_stages = ((room - activation_stages * activation_bytes) / weight_bytes).min(MAX_STAGES);
+        if activation_stages < fewest_activation_stages
+            || (alone && steps * u64::from(weight_bytes) > HALF_OCCUPANCY_BYTES)
+        {
             return None;
         }
         let flying_bytes = FLYING_BYTES * 2 / occupancy.resident();
@@ -77,10 +87,9 @@ impl Stages {
             band_tiles: 1,
             weight_stages,
             activation_stages,
-            flying_stages: ((flying_bytes + weight_bytes / 2) / weight_bytes).clamp(2, weight_stages),
+            flying_stages: (flying_bytes / weight_bytes).clamp(2, weight_stages),
             // Let in late, two of the next kernel's blocks could land on a multiprocessor that has just emptied.
             lead_stages: if alone { u32::MAX } else { LEAD_BYTES.div_ceil(weight_bytes) },
-            prefetch_stages: 0,
         })
     }
 }
@@ -104,7 +113,9 @@ impl Problem {
     }
 
     fn add_streaming(&self, plans: &mut Vec<Plan>, occupancy: Occupancy, split: u32, gpu: &Gpu) {
-        let row_parts = occupancy.clusters(split, gpu).min(self.strips());
+        let row_parts = occupancy.clusters(split, gpu);
+        // An idle block keeps two of the next product's from landing on its multiprocessor.
+        let row_parts = if occupancy == Occupancy::Half { row_parts } else { row_parts.min(self.strips()) };
         if row_parts == 0 || !split.is_power_of_two() {
             return;
         }
@@ -128,6 +139,7 @@ impl Problem {
                     weight_bytes: tile.weight_stage_bytes(self.layout),
                     activation_bytes: tile.activation_stage_bytes(self.m),
                     ratio: 1,
+                    fewest_activation_stages: 2,
                     steps: u64::from(strips.div_ceil(tile.strips())) * u64::from(self.chunks().div_ceil(tile.slices())),
                 };
                 let dealt = |pipeline| Pipeline { blocks: row_parts * split, row_parts, ..pipeline };
@@ -157,6 +169,9 @@ impl Problem {
                 let stage_boxes = 1 << (256 / resident / slice_groups / tokens).clamp(1, 4).ilog2();
                 let tile = Tile { tokens, row_groups, slabs, slice_groups, stage_boxes, sharers: 1, split, resident };
                 tiles.push(tile);
+                if occupancy == Occupancy::Half && stage_boxes > 1 {
+                    tiles.push(Tile { stage_boxes: stage_boxes / 2, ..tile });
+                }
                 // Multicast saves power, which is what limits a product with many tokens.
                 if tile.slices() == 1 && tokens >= 128 && occupancy == Occupancy::Whole {
                     tiles.push(Tile { sharers: 2, ..tile });
@@ -181,6 +196,8 @@ impl Problem {
             weight_bytes: tile.weight_stage_bytes(self.layout),
             activation_bytes: tile.activation_stage_bytes(),
             ratio: 4 / tile.stage_boxes,
+            // A stage is released only once the next one is in use.
+            fewest_activation_stages: 3,
             steps: turns.div_ceil(slots.into()) * u64::from(self.chunks().div_ceil(tile.slices())),
         };
         let Some(pipeline) = stages.fit(occupancy, gpu) else { return };

@@ -1,29 +1,203 @@
-use super::{Gpu, Plan, Problem};
+//! How long a plan takes, in microseconds, between products like itself.
+//!
+//! The weights' trip from DRAM and the busiest multiprocessor's work overlap, so the estimate is a smooth maximum
+//! of the two. The constants are least-squares fits to the output of the `sweep_plans` example on an H100.
+
+use super::{Gpu, Occupancy, Plan, Problem};
+use crate::linear::epilogue::PIECE_TOKENS;
+use crate::packed::CHUNK;
+use kukri_formats::DType;
+
+/// Times are in nanoseconds. A triple is for [`Occupancy::Whole`], `Halves` and `Half`.
+struct Costs {
+    /// From DRAM.
+    bytes_per_nanosecond: f64,
+    /// What a byte that L2 serves takes from that rate, beside a byte from DRAM.
+    l2_share: f64,
+    /// The slowdown for each 64 KiB on their way to a multiprocessor beyond the first.
+    queueing: f64,
+    /// How long DRAM idles between two products.
+    gap: [f64; 3],
+    /// From the previous product's end to this one's first multiplication, and from its last to its end.
+    overhead: [f64; 3],
+    /// One instruction of the decoder, the rest of a tile's decoding, and multiplying it by one piece of tokens.
+    instruction: f64,
+    tile: f64,
+    piece: f64,
+    /// How much slower a warp runs alone than its instructions could issue.
+    alone: f64,
+    /// Waiting for a stage, were it the only one on its way.
+    weight_latency: f64,
+    activation_latency: f64,
+    /// Each piece that a block stores, or reduces.
+    store: f64,
+    reduce: f64,
+    /// Each doubling of a cluster.
+    cluster: f64,
+    /// Each byte of a first stage that could not be loaded ahead.
+    first_byte: f64,
+    /// Going to DRAM at all, in a block that loaded ahead.
+    late_weights: f64,
+    /// The slowdown when some multiprocessors have no block and so take two of the next product's.
+    doubling: f64,
+    /// Each byte that L2 serves, through the power that it draws.
+    l2_byte: f64,
+    /// Each step by which two products' blocks leave the staging kernel too few registers.
+    crowding: f64,
+}
+
+const STREAMING: Costs = Costs {
+    bytes_per_nanosecond: 3280.0,
+    l2_share: 0.0342,
+    queueing: 0.0563,
+    gap: [2060.0, 1370.0, 32.1],
+    overhead: [2660.0, 2450.0, 1820.0],
+    instruction: 0.669,
+    tile: 38.6,
+    piece: 35.2,
+    alone: 1.27,
+    weight_latency: 0.0,
+    activation_latency: 883.0,
+    store: 53.7,
+    reduce: 3.79,
+    cluster: 233.0,
+    first_byte: 0.00658,
+    late_weights: 301.0,
+    doubling: 0.375,
+    l2_byte: 0.0,
+    crowding: 1250.0,
+};
+
+const TILED: Costs = Costs {
+    bytes_per_nanosecond: 3180.0,
+    l2_share: 0.0211,
+    queueing: 0.0855,
+    gap: [2630.0, 2090.0, 2000.0],
+    overhead: [1200.0, 1450.0, 679.0],
+    instruction: 0.633,
+    tile: 132.0,
+    piece: 36.3,
+    alone: 1.63,
+    weight_latency: 770.0,
+    activation_latency: 406.0,
+    store: 8.74,
+    reduce: 17.5,
+    cluster: 443.0,
+    first_byte: 0.0123,
+    late_weights: 0.0,
+    doubling: 0.411,
+    l2_byte: 1.01e-05,
+    crowding: 1120.0,
+};
+
+/// How long one instruction of the decoder delays a running wgmma.
+const DECODE_INTERFERENCE: f64 = 0.242;
+
+/// What the busiest block does.
+struct Work {
+    /// Tiles of the output, and stages of weights over all of them.
+    turns: u32,
+    steps: u32,
+    /// Weight tiles in a stage, those of them that exist, and those that one warp takes.
+    stage_tiles: u32,
+    filled_tiles: u32,
+    warp_tiles: u32,
+    tokens: u32,
+    slices: u32,
+    split: u32,
+    sharers: u32,
+    /// Stages of activations in a step.
+    ratio: u32,
+}
+
+/// Near the larger of the two unless they are close, as overlap is never perfect.
+fn smooth_max(a: f64, b: f64) -> f64 {
+    (a.powi(4) + b.powi(4)).sqrt().sqrt()
+}
+
 impl Problem {
     pub fn estimate(&self, plan: &Plan, gpu: &Gpu) -> f64 {
-        let memory = f64::from(self.strips()) * f64::from(self.chunks()) * f64::from(self.layout.tile_bytes()) / 3.1e6;
-        let decode = f64::from(self.decoder().instructions());
-        let compute = match plan {
-            Plan::Streaming(t, p) => {
-                let passes = self.strips().div_ceil(p.row_parts).div_ceil(t.strips());
-                let steps = f64::from(passes * self.chunks().div_ceil(t.slices()) * t.warp_strips);
-                steps
-                    * (decode + f64::from(t.pieces) * 60.0)
-                    * f64::from((t.warps() * p.occupancy.working()).div_ceil(4)).max(1.6)
-                    / 1750.0
-            }
-            Plan::Tiled(t, p) => {
-                let waves = (p.row_parts / t.sharers * self.m.div_ceil(t.tokens)).div_ceil(p.blocks / t.cluster());
-                let one = f64::from(t.tokens * 8 + 100).max(decode * 1.5) * f64::from(t.slabs);
-                let step = (one * f64::from(t.groups() * p.occupancy.working())).max(one + 300.0);
-                f64::from(waves)
-                    * (f64::from(self.chunks().div_ceil(t.slices())) * step
-                        + f64::from(t.strips() * t.tokens * t.slices().min(2)))
-                    / 1750.0
-            }
-            Plan::Exact => 0.0,
+        let (costs, pipeline) = match plan {
+            Plan::Streaming(_, pipeline) => (&STREAMING, pipeline),
+            Plan::Tiled(_, pipeline) => (&TILED, pipeline),
+            Plan::Exact => return f64::INFINITY,
         };
-        let _ = gpu;
-        (memory + 1.0).max(compute + 2.0)
+        let (work, real) = (self.work(plan), f64::from);
+        let (blocks, working) = (real(pipeline.blocks), real(pipeline.occupancy.working()));
+        let (warps, pieces) = (real(work.stage_tiles / work.warp_tiles), real(work.tokens.div_ceil(PIECE_TOKENS)));
+        let (tile_bytes, in_block) = (real(self.layout.tile_bytes()), real(work.slices / work.split));
+        // Where half of the multiprocessors are idle, the next product loads ahead there.
+        let ahead = pipeline.occupancy == Occupancy::Half || pipeline.blocks * 2 <= gpu.multiprocessors;
+        let mode = if ahead { Occupancy::Half } else { pipeline.occupancy } as usize;
+
+        let weight_bytes = real(self.strips()) * real(self.chunks()) * tile_bytes;
+        let activation_bytes =
+            real(work.steps) * in_block * real(work.tokens * CHUNK * 2) * blocks / real(work.sharers);
+        let l2_bytes = activation_bytes + weight_bytes * real(self.m.div_ceil(work.tokens) - 1);
+        let stage_bytes = real(work.filled_tiles) * tile_bytes * working;
+        let queueing = 1.0 + costs.queueing * (2.0 * stage_bytes / 65536.0 - 1.0).max(0.0);
+        let memory =
+            (weight_bytes + costs.l2_share * l2_bytes) / costs.bytes_per_nanosecond * queueing + costs.gap[mode];
+
+        let instructions = real(self.decoder().instructions());
+        let (decode, multiply) = (costs.instruction * instructions + costs.tile, costs.piece * pieces);
+        let per_scheduler = warps * working / 4.0;
+        let tile = match plan {
+            // `mma.sync` takes its turn among the decoder's instructions, while wgmma runs beside them.
+            Plan::Streaming(..) => {
+                (decode + multiply) * smooth_max(per_scheduler.midpoint(per_scheduler.ceil()), costs.alone)
+            }
+            _ => smooth_max(
+                smooth_max(multiply + DECODE_INTERFERENCE * instructions, decode) * per_scheduler,
+                decode * costs.alone,
+            ),
+        };
+        let weights = costs.weight_latency / real(pipeline.flying_stages);
+        let activations = costs.activation_latency * real(work.ratio) / real(pipeline.activation_stages);
+        let mut steps = real(work.steps) * smooth_max(tile * real(work.warp_tiles), smooth_max(weights, activations));
+        if pipeline.occupancy == Occupancy::Half && pipeline.blocks < gpu.multiprocessors {
+            steps *= 1.0 + costs.doubling;
+        }
+        let per_piece = if work.slices > 1 { costs.reduce } else { costs.store };
+        let epilogue = real(work.turns) * real(work.stage_tiles) * pieces * working * per_piece;
+        let start = match ahead {
+            true if work.steps > pipeline.weight_stages => costs.late_weights,
+            true => 0.0,
+            false => costs.first_byte * stage_bytes,
+        };
+        let cluster = costs.cluster * real(work.split * work.sharers).log2();
+        let compute = costs.overhead[mode] + start + steps + epilogue + cluster + costs.l2_byte * l2_bytes;
+
+        let staged_beside = self.x == DType::F32 && pipeline.occupancy == Occupancy::Half;
+        let crowding = if staged_beside { costs.crowding * plan.crowding() } else { 0.0 };
+        (smooth_max(memory, compute) + crowding) / 1e3
+    }
+
+    fn work(&self, plan: &Plan) -> Work {
+        let (pipeline, strips, warp_tiles, tokens, split, sharers, ratio) = match *plan {
+            Plan::Streaming(tile, pipeline) => (pipeline, tile.strips(), tile.warp_strips, self.m, tile.split, 1, 1),
+            Plan::Tiled(tile, pipeline) => {
+                (pipeline, tile.strips(), tile.slabs, tile.tokens, tile.split, tile.sharers, 4 / tile.stage_boxes)
+            }
+            Plan::Exact => unreachable!("the exact product has one plan"),
+        };
+        let (slices, part) = (plan.slices(), self.strips().div_ceil(pipeline.row_parts));
+        let tiles = pipeline.row_parts.saturating_mul(self.m.div_ceil(tokens));
+        let turns = part.div_ceil(strips) * tiles.div_ceil(pipeline.blocks / split);
+        let steps = turns.saturating_mul(self.chunks().div_ceil(slices));
+        let [stage_tiles, filled_tiles] = [strips, part.min(strips)].map(|strips| strips * slices / split);
+        Work { turns, steps, stage_tiles, filled_tiles, warp_tiles, tokens, slices, split, sharers, ratio }
+    }
+}
+
+impl Plan {
+    /// Roughly how far a block's registers go beyond what leaves room for a staging block.
+    fn crowding(&self) -> f64 {
+        match self {
+            Plan::Streaming(tile, _) => {
+                (f64::from((tile.warps() + 2).div_ceil(4)) * f64::from(tile.warp_strips).sqrt() - 2.0).max(0.0)
+            }
+            _ => 1.0,
+        }
     }
 }

@@ -83,7 +83,6 @@ pub struct Pipeline {
     pub flying_stages: u32,
     /// How many stages before its last a block lets the next kernel in.
     pub lead_stages: u32,
-    pub prefetch_stages: u32,
 }
 
 impl Problem {
