@@ -68,8 +68,9 @@ pub(crate) fn multiply_noise(probe: &Probe) {
         }
         fragments.push(fragment);
     }
-    for round in 0..probe.rounds {
-        wgmma_batch(&fragments, operand, round, 0u32, TOKENS, DType::Bf16);
+    clear_accumulators(comptime![TOKENS / 2]);
+    for _round in 0..probe.rounds {
+        wgmma_batch(&fragments, operand, 0u32, TOKENS, DType::Bf16);
         wgmma_wait(1u32);
     }
     wgmma_wait(0u32);
@@ -86,5 +87,5 @@ fn noise(seed: u32) -> u32 {
 /// Stops the compiler from discarding the work that led to `digest`.
 #[cube]
 fn keep(digest: u32, probe: &Probe) {
-    store_if::<u32>(digest == 0x1234_5678u32, probe.address, digest, 4u32);
+    store_if::<u64, u32>(digest == 0x1234_5678u32, probe.address, digest, 4u32);
 }

@@ -43,7 +43,9 @@ pub fn define(kernel: &Kernel, target: Target) -> KernelDefinition {
             stage::stage::expand(&b.scope, &arguments, kernel);
         }
         Kernel::Streaming(kernel) => {
-            b.tensor_map();
+            if kernel.inline.is_none() {
+                b.tensor_map();
+            }
             let product = Product::declare(b);
             streaming::streaming::expand(&b.scope, &product, kernel);
         }

@@ -1,7 +1,7 @@
 //! Every kernel by name, and what launching one takes.
 
 use crate::arguments::Argument;
-use crate::linear::{ExactKernel, StageKernel, StreamingKernel, TiledKernel};
+use crate::linear::{ExactKernel, Staging, StreamingKernel, TiledKernel};
 use crate::packed::{self, Layout};
 use crate::{Target, ceilings, compile};
 use cubecl::ScalarBuilder;
@@ -12,7 +12,7 @@ pub enum Kernel {
     Pack(Layout),
     Unpack(Layout),
     Dequantize(Layout),
-    Stage(StageKernel),
+    Stage(Staging),
     Streaming(StreamingKernel),
     Tiled(TiledKernel),
     Exact(ExactKernel),

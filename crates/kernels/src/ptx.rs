@@ -251,11 +251,11 @@ pub fn store<A: Int, T: CubePrimitive>(address: A, data: T, #[comptime] bytes: u
 
 /// A predicated [`store`], which keeps an unrolled epilogue free of branches.
 #[cube]
-pub fn store_if<T: CubePrimitive>(condition: bool, address: u64, data: T, #[comptime] bytes: u32) {
-    let kind = comptime![access(8, bytes)];
+pub fn store_if<A: Int, T: CubePrimitive>(condition: bool, address: A, data: T, #[comptime] bytes: u32) {
+    let kind = comptime![access(size_of::<A>(), bytes)];
     gpu_asm!(
         "{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p st.{kind} [{}], {}; }}",
-        in(_) r(u32::cast_from(condition)), in(_) l(address), in(_) value::<T>(data)
+        in(_) r(u32::cast_from(condition)), in(_) value::<A>(address), in(_) value::<T>(data)
     );
 }
 
@@ -360,6 +360,15 @@ pub fn declare_accumulators(#[comptime] count: u32) {
     gpu_asm!(".reg .f32 acc<{count}>;");
 }
 
+#[cube]
+pub fn clear_accumulators(#[comptime] count: u32) {
+    #[unroll]
+    for i in 0..count {
+        let index = comptime![i];
+        gpu_asm!("mov.f32 acc{index}, 0f00000000;");
+    }
+}
+
 /// Four accumulators, from `first` on.
 #[cube]
 pub fn accumulators(#[comptime] first: u32) -> F32x4 {
@@ -380,12 +389,11 @@ fn accumulator_list(first: u32, count: u32) -> String {
 
 /// Starts one group of wgmmas: 64 rows by 64 columns of `fragments` times the swizzled box at `operand`.
 ///
-/// The product goes to the accumulators from `first` on, and replaces them where `accumulate` is 0.
+/// The product is added to the accumulators from `first` on.
 #[cube]
 pub fn wgmma_batch(
     fragments: &Sequence<U32x4>,
     operand: u32,
-    accumulate: u32,
     #[comptime] first: u32,
     #[comptime] tokens: u32,
     #[comptime] half: DType,
@@ -396,13 +404,11 @@ pub fn wgmma_batch(
     gpu_asm!("wgmma.fence.sync.aligned;");
     #[unroll]
     for step in 0..4usize {
-        let keeps = accumulate | comptime![step as u32];
         let columns = descriptor + comptime![step as u64 * 2];
         let fragment = fragments[step];
         gpu_asm!(
-            "{{ .reg .pred p; setp.ne.b32 p, {}, 0;",
-            "wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.{half}.{half} {{{list}}}, {}, {}, p, 1, 1, 0; }}",
-            in(_) r(keeps), in(_) value::<U32x4>(fragment), in(_) l(columns)
+            "wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.{half}.{half} {{{list}}}, {}, {}, 1, 1, 1, 0;",
+            in(_) value::<U32x4>(fragment), in(_) l(columns)
         );
     }
     gpu_asm!("wgmma.commit_group.sync.aligned;");

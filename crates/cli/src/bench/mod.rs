@@ -85,8 +85,9 @@ impl Bench<'_> {
         })?;
         for case in &cases {
             let error = check::error(&matrix, dtype, &case.y)?;
-            let timing = Timer::new(device, iterations, warmup).time(case.x.device(), &copies, |w| product(case, w))?;
             let (m, launch, ceilings) = (case.x.shape()[0], case.launch, self.ceilings);
+            let timing =
+                Timer::new(device, m, iterations, warmup).time(case.x.device(), &copies, |w| product(case, w))?;
             let bytes = matrix.bytes().len() + m * (k * dtype.size() + n * out_dtype.size());
             rows.push(Row { subject, m, out_dtype, precision, device, launch, bytes, ceilings, timing, error, bound });
         }

@@ -7,6 +7,9 @@ use std::time::Duration;
 const SAMPLE_SECONDS: f64 = 1e-3;
 /// Long enough for a steady median. A GPU that works much longer meets its power limit and slows down.
 const TARGET_SECONDS: f64 = 40e-3;
+/// From this many tokens on a GPU rests first, so that earlier work has not left it at its power limit.
+const RESTING_TOKENS: usize = 256;
+const REST: Duration = Duration::from_millis(100);
 const CPU_LIMIT_SECONDS: f64 = 2.0;
 const DEFAULT_ITERATIONS: usize = 100;
 const DEFAULT_WARMUP: usize = 10;
@@ -26,6 +29,7 @@ pub struct Timer {
     warmup: Option<usize>,
     /// The default counts shrink to fit in this.
     limit_seconds: f64,
+    rest: Duration,
 }
 
 pub struct Timing {
@@ -43,9 +47,10 @@ struct Schedule {
 }
 
 impl Timer {
-    pub fn new(device: DeviceId, iterations: Option<usize>, warmup: Option<usize>) -> Timer {
+    pub fn new(device: DeviceId, m: usize, iterations: Option<usize>, warmup: Option<usize>) -> Timer {
         let limit_seconds = if device == DeviceId::Cpu { CPU_LIMIT_SECONDS } else { TARGET_SECONDS };
-        Timer { iterations, warmup, limit_seconds }
+        let rest = if device != DeviceId::Cpu && m >= RESTING_TOKENS { REST } else { Duration::ZERO };
+        Timer { iterations, warmup, limit_seconds, rest }
     }
 
     /// Times `product` back to back on each of `copies` in turn.
@@ -66,7 +71,10 @@ impl Timer {
         }
         match self.schedule(estimate.seconds, copies.len()) {
             schedule if schedule == one_sample(estimate.iterations) => Ok(estimate),
-            schedule => run(schedule),
+            schedule => {
+                std::thread::sleep(self.rest);
+                run(schedule)
+            }
         }
     }
 
@@ -103,7 +111,7 @@ mod tests {
     const GPU: DeviceId = DeviceId::Cuda(0);
 
     fn schedule(device: DeviceId, explicit: Option<usize>, product_seconds: f64, copies: usize) -> [usize; 3] {
-        let schedule = Timer::new(device, explicit, explicit).schedule(product_seconds, copies);
+        let schedule = Timer::new(device, 1, explicit, explicit).schedule(product_seconds, copies);
         [schedule.sample_len, schedule.warmup_samples, schedule.samples]
     }
 

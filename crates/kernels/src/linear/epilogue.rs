@@ -1,4 +1,4 @@
-//! From sums to outputs: rescaling, the bias, the activation, the residual and the store.
+//! From sums to outputs: the bias, the activation, the residual and the store.
 //!
 //! Sums come in pieces of 16 rows by 8 tokens. A lane holds the tokens `2t` and `2t + 1` of its quad's
 //! first row, then the same tokens of the second.
@@ -15,7 +15,7 @@ use kukri_ops::Activation;
 /// Tokens in a piece.
 pub const PIECE_TOKENS: u32 = 8;
 /// Pieces whose inputs are loaded before any is stored, since no load may pass a store that could alias it.
-const BATCH_PIECES: usize = 4;
+const BATCH_PIECES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Epilogue {
@@ -23,18 +23,16 @@ pub struct Epilogue {
     pub bias: Option<DType>,
     pub residual: Option<DType>,
     pub activation: Option<Activation>,
-    /// Each token was divided by its own power of two on its way to f16.
-    pub token_scales: bool,
     /// N is even, and two neighbouring outputs, or residuals, make one aligned access.
     pub paired: bool,
 }
 
 arguments! {
-    /// A matrix of tokens by weight rows; strides are in bytes.
+    /// A matrix with a row for each token; strides are in bytes.
     pub struct Strided {
         pub address: u64,
         pub token_stride: u64,
-        pub row_stride: u64,
+        pub value_stride: u64,
     }
 }
 
@@ -45,16 +43,13 @@ arguments! {
         pub y: Strided,
         pub bias: Strided,
         pub residual: Strided,
-        pub token_scales: u64,
-        /// Undoes the weights' gain.
-        pub sum_scale: f32,
     }
 }
 
 #[cube]
 impl Strided {
-    fn at(&self, token: u32, row: u32) -> u64 {
-        self.address + u64::cast_from(row) * self.row_stride + u64::cast_from(token) * self.token_stride
+    pub fn at(&self, token: u32, index: u32) -> u64 {
+        self.address + u64::cast_from(index) * self.value_stride + u64::cast_from(token) * self.token_stride
     }
 }
 
@@ -73,28 +68,20 @@ impl Output {
         for batch in 0..comptime![count.div_ceil(BATCH_PIECES)] {
             let first = comptime![batch * BATCH_PIECES];
             let tokens = comptime![(count - first).min(BATCH_PIECES) * 2];
-            let mut scales = Sequence::<f32>::new();
             let mut residuals = Sequence::<f32>::new();
             #[unroll]
-            for i in 0..tokens {
+            for i in 0..comptime![if epilogue.residual.is_some() { tokens } else { 0 }] {
                 let nearest = min(token + comptime![token_offset(first, i)], self.m - 1);
-                if comptime![epilogue.token_scales] {
-                    scales.push(load::<u64, f32>(self.token_scales + u64::cast_from(nearest) * 4, 4u32));
-                }
-                if comptime![epilogue.residual.is_some()] {
-                    let (dtype, paired) = comptime![(epilogue.residual.unwrap(), epilogue.paired)];
-                    self.load_rows(&mut residuals, &self.residual, nearest, row, dtype, paired);
-                }
+                let (dtype, paired) = comptime![(epilogue.residual.unwrap(), epilogue.paired)];
+                self.load_rows(&mut residuals, &self.residual, nearest, row, dtype, paired);
             }
             #[unroll]
             for i in 0..tokens {
                 let mut values = Sequence::<f32>::new();
                 #[unroll]
                 for half in 0..2usize {
-                    let mut y = pieces[comptime![first + i / 2]].extract(comptime![half * 2 + i % 2]) * self.sum_scale;
-                    if comptime![epilogue.token_scales] {
-                        y *= scales[i];
-                    }
+                    let mut y = pieces[comptime![first + i / 2]].extract(comptime![half * 2 + i % 2]);
+
                     if comptime![epilogue.bias.is_some()] {
                         y += bias[half];
                     }
@@ -153,12 +140,17 @@ impl Output {
             bits.insert(1usize, both >> 16);
         }
         if comptime![!epilogue.paired] {
-            store_if::<u32>(exists, address, bits.extract(0usize), bytes);
-            store_if::<u32>(exists && row + 1 < self.n, address + self.y.row_stride, bits.extract(1usize), bytes);
+            store_if::<u64, u32>(exists, address, bits.extract(0usize), bytes);
+            store_if::<u64, u32>(
+                exists && row + 1 < self.n,
+                address + self.y.value_stride,
+                bits.extract(1usize),
+                bytes,
+            );
         } else if comptime![dtype == DType::F32] {
-            store_if::<U32x2>(exists, address, bits, 8u32);
+            store_if::<u64, U32x2>(exists, address, bits, 8u32);
         } else {
-            store_if::<u32>(exists, address, bits.extract(0usize), 4u32);
+            store_if::<u64, u32>(exists, address, bits.extract(0usize), 4u32);
         }
     }
 }

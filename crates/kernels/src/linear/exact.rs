@@ -45,12 +45,12 @@ pub fn exact(tiles: &[u32], product: &Product, #[comptime] kernel: ExactKernel) 
     for quarter in range_stepped(warp, product.chunks * 4, WARPS) {
         let tile = (quarter / 4) as usize * product.strips as usize + strip as usize;
         let weights = exact_weights(tiles, tile, quarter % 4, lane, comptime![kernel.layout], Target::Cuda);
-        let columns = product.x + u64::cast_from(quarter * QUARTER + lane % 4 * 2) * 4;
+        let column = quarter * QUARTER + lane % 4 * 2;
         #[unroll]
         for index in 0..TOKENS {
             let token = first_token + comptime![index as u32];
             if token < product.output.m {
-                add_quarter(&mut sums, &weights, columns + u64::cast_from(token) * product.x_pitch, index);
+                add_quarter(&mut sums, &weights, product.input.x.at(token, column), index);
             }
         }
     }

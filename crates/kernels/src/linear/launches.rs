@@ -3,9 +3,10 @@
 use super::epilogue::{Epilogue, Output, PIECE_TOKENS, Strided};
 use super::fragment::Decoder;
 use super::ring::BARRIER_BYTES;
+use super::stage::Input;
 use super::{
-    ExactKernel, Gain, Pipeline, Plan, Problem, Product, StageArguments, StageKernel, StreamingKernel, TiledKernel,
-    exact, stage,
+    ExactKernel, Gain, Pipeline, Plan, Problem, Product, StageArguments, Staging, StreamingKernel, TiledKernel, exact,
+    stage,
 };
 use crate::packed::{CHUNK, Layout, QUARTER};
 use crate::{Kernel, Launch, TensorMap};
@@ -50,14 +51,18 @@ impl Call {
 
     /// What the planner is asked: one round of tokens.
     pub fn problem(&self) -> Problem {
+        self.problem_of(self.round_tokens())
+    }
+
+    fn problem_of(&self, tokens: usize) -> Problem {
         let op = &self.op;
-        let [m, n, k] = [self.round_tokens(), op.n(), op.k()].map(|extent| extent as u32);
+        let [m, n, k] = [tokens, op.n(), op.k()].map(|extent| extent as u32);
         Problem { layout: Layout::new(op.format), x: op.x.dtype, m, n, k, precision: op.options.precision }
     }
 
     /// The scratch that [`Call::launches`] needs. What it holds beforehand does not matter.
     pub fn scratch_bytes(&self) -> usize {
-        self.staging().map_or(0, |kernel| self.round_tokens() * (self.staged_pitch(kernel) + size_of::<f32>()))
+        self.staging().map_or(0, |staging| self.round_tokens() * (self.staged_pitch(staging.to) + size_of::<f32>()))
     }
 
     /// The kernels that [`Call::launches`] uses.
@@ -71,22 +76,14 @@ impl Call {
         for first in (0..self.op.m()).step_by(self.round_tokens()) {
             let tokens = self.round_tokens().min(self.op.m() - first) as u32;
             let mut product = self.product(first, tokens);
-            if let Some(kernel) = self.staging() {
-                let to_pitch = self.staged_pitch(kernel) as u64;
+            if let Some(staging) = self.staging() {
+                let to_pitch = self.staged_pitch(staging.to) as u64;
                 let token_scales = scratch + to_pitch * u64::from(tokens);
-                let Strided { address: from, token_stride, row_stride: column_stride } =
-                    strided(self.addresses.x, self.op.x, first);
-                let arguments = StageArguments {
-                    k: self.op.k() as u32,
-                    from,
-                    token_stride,
-                    column_stride,
-                    to: scratch,
-                    to_pitch,
-                    token_scales,
-                };
-                launches.push(Launch::new(Kernel::Stage(kernel), tokens, stage::SHARED_BYTES, &arguments));
-                (product.x, product.x_pitch, product.output.token_scales) = (scratch, to_pitch, token_scales);
+                let arguments = StageArguments { input: product.input, to: scratch, to_pitch, token_scales };
+                launches.push(Launch::new(Kernel::Stage(staging), tokens, stage::SHARED_BYTES, &arguments));
+                product.input.x =
+                    Strided { address: scratch, token_stride: to_pitch, value_stride: staging.to.size() as u64 };
+                product.token_scales = token_scales;
             }
             launches.push(self.multiply(plan, product));
         }
@@ -95,9 +92,13 @@ impl Call {
 
     fn kernel(&self, plan: &Plan) -> Kernel {
         let (decoder, epilogue) = (self.decoder(), self.epilogue());
+        let staged = self.staging().is_some_and(Staging::scales_tokens);
         match *plan {
-            Plan::Streaming(tile, _) => Kernel::Streaming(StreamingKernel { tile, decoder, epilogue }),
-            Plan::Tiled(tile, _) => Kernel::Tiled(TiledKernel { tile, decoder, epilogue }),
+            Plan::Streaming(tile, _) => {
+                let inline = self.problem().inline_staging(tile, is_aligned(self.addresses.x, self.op.x, 4));
+                Kernel::Streaming(StreamingKernel { tile, decoder, epilogue, staged, inline })
+            }
+            Plan::Tiled(tile, _) => Kernel::Tiled(TiledKernel { tile, decoder, epilogue, staged }),
             Plan::Exact => Kernel::Exact(ExactKernel { layout: decoder.layout, epilogue }),
         }
     }
@@ -106,15 +107,16 @@ impl Call {
         let kernel = self.kernel(plan);
         let piped = |pipeline: Pipeline, box_rows, box_quarters| {
             let map = TensorMap {
-                address: product.x,
+                address: product.input.x.address,
                 rows: product.output.m.into(),
                 quarters: self.op.k().div_ceil(QUARTER as usize) as u64,
-                row_pitch_bytes: product.x_pitch,
+                row_pitch_bytes: product.input.x.token_stride,
                 box_rows,
                 box_quarters,
             };
             let product = Product {
                 row_parts: pipeline.row_parts,
+                full_parts: pipeline.full_parts,
                 band_tiles: pipeline.band_tiles,
                 weight_stages: pipeline.weight_stages,
                 activation_stages: pipeline.activation_stages,
@@ -122,14 +124,14 @@ impl Call {
                 lead_stages: pipeline.lead_stages,
                 ..product
             };
-            Launch { tensor_map: Some(map), ..Launch::new(kernel, pipeline.blocks, pipeline.shared_bytes, &product) }
+            let tensor_map = (!self.problem().stages_inline()).then_some(map);
+            Launch { tensor_map, ..Launch::new(kernel, pipeline.blocks, pipeline.shared_bytes, &product) }
         };
         match *plan {
             Plan::Streaming(tile, pipeline) => piped(pipeline, product.output.m, 4 * tile.slice_warps),
             Plan::Tiled(tile, pipeline) => piped(pipeline, tile.tokens / tile.sharers, 1),
             Plan::Exact => {
                 let blocks = product.strips * product.output.m.div_ceil(PIECE_TOKENS);
-                let product = Product { output: Output { sum_scale: 1.0, ..product.output }, ..product };
                 Launch::new(kernel, blocks, BARRIER_BYTES + exact::REDUCTION.shared_bytes(), &product)
             }
         }
@@ -138,23 +140,20 @@ impl Call {
     fn product(&self, first_token: usize, tokens: u32) -> Product {
         let (op, addresses, problem) = (&self.op, &self.addresses, self.problem());
         let (gain, sum_scale) = self.decoder().gains(self.gain);
-        let x = strided(addresses.x, op.x, first_token);
         let output = Output {
             m: tokens,
             n: problem.n,
             y: strided(addresses.y, op.y, first_token),
             bias: op.bias.map(|view| strided(addresses.bias, view, 0)).unwrap_or_default(),
             residual: op.residual.map(|view| strided(addresses.residual, view, first_token)).unwrap_or_default(),
-            token_scales: 0,
-            sum_scale,
         };
         Product {
             weights: addresses.weights,
             strips: problem.strips(),
             chunks: problem.chunks(),
             gain,
-            x: x.address,
-            x_pitch: x.token_stride,
+            sum_scale,
+            input: Input { x: strided(addresses.x, op.x, first_token), k: problem.k },
             output,
             ..Product::default()
         }
@@ -171,31 +170,29 @@ impl Call {
             bias: op.bias.map(|view| view.dtype),
             residual: op.residual.map(|view| view.dtype),
             activation: op.options.activation,
-            token_scales: self.staging().is_some_and(StageKernel::scales_tokens),
             paired: op.n().is_multiple_of(2)
                 && is_aligned(self.addresses.y, op.y, 2)
                 && op.residual.is_none_or(|view| is_aligned(self.addresses.residual, view, 2)),
         }
     }
 
-    /// How the activations are staged, unless the product can read them where they are.
-    fn staging(&self) -> Option<StageKernel> {
-        let (x, address) = (self.op.x, self.addresses.x);
+    /// How a kernel of its own stages the activations, unless the product reads them where they are.
+    fn staging(&self) -> Option<Staging> {
+        let (x, k) = (self.op.x, self.op.k() as u32);
         let to = if self.op.options.precision == Precision::Exact { DType::F32 } else { self.decoder().half };
         // The copy engine takes whole quarters, in rows that are 16-byte aligned and do not overlap.
-        let copyable =
-            x.columns.is_multiple_of(QUARTER as usize) && is_aligned(address, x, 8) && x.row_stride >= x.columns;
-        let readable = copyable && to == x.dtype && to != DType::F32;
-        (!readable).then(|| StageKernel::new(x.dtype, to, is_aligned(address, x, 4), x.columns))
+        let copyable = k.is_multiple_of(QUARTER) && is_aligned(self.addresses.x, x, 8) && x.row_stride >= x.columns;
+        let readable = (copyable && to == x.dtype && to != DType::F32) || self.problem_of(self.op.m()).stages_inline();
+        (!readable).then(|| Staging::apart(x.dtype, to, is_aligned(self.addresses.x, x, 4), k))
     }
 
-    fn staged_pitch(&self, kernel: StageKernel) -> usize {
-        self.op.k().next_multiple_of(CHUNK as usize) * kernel.to.size()
+    fn staged_pitch(&self, to: DType) -> usize {
+        self.op.k().next_multiple_of(CHUNK as usize) * to.size()
     }
 
     fn round_tokens(&self) -> usize {
-        let Some(kernel) = self.staging() else { return self.op.m() };
-        let fitting = STAGING_BYTES / self.staged_pitch(kernel);
+        let Some(staging) = self.staging() else { return self.op.m() };
+        let fitting = STAGING_BYTES / self.staged_pitch(staging.to);
         self.op.m().min((fitting / ROUND_TOKENS).max(1) * ROUND_TOKENS)
     }
 }
@@ -203,7 +200,7 @@ impl Call {
 fn strided(buffer: u64, view: View2, first_token: usize) -> Strided {
     let bytes = |elements: usize| (elements * view.dtype.size()) as u64;
     let address = buffer + view.byte(first_token, 0) as u64;
-    Strided { address, token_stride: bytes(view.row_stride), row_stride: bytes(view.column_stride) }
+    Strided { address, token_stride: bytes(view.row_stride), value_stride: bytes(view.column_stride) }
 }
 
 /// Whether every row can be read in aligned runs of `run` neighbours.

@@ -7,6 +7,7 @@ mod fragment;
 mod launches;
 mod planner;
 mod reduction;
+mod rescale;
 mod ring;
 pub(crate) mod stage;
 pub(crate) mod streaming;
@@ -17,13 +18,14 @@ pub use fragment::Gain;
 pub use launches::{Addresses, Call};
 pub use planner::{Gpu, Occupancy, Pipeline, Plan, Problem};
 pub(crate) use stage::StageArguments;
-pub use stage::StageKernel;
+pub use stage::Staging;
 pub use streaming::{StreamingKernel, StreamingTile};
 pub use tiled::{Tile, TiledKernel};
 
 use crate::arguments::arguments;
 use cubecl::prelude::*;
 use epilogue::Output;
+use stage::Input;
 
 arguments! {
     /// The arguments of every kernel that multiplies.
@@ -33,12 +35,15 @@ arguments! {
         pub chunks: u32,
         /// What scales and offsets are multiplied by; see [`Gain`].
         pub gain: f32,
-        pub x: u64,
-        /// Bytes from one token's activations to the next one's.
-        pub x_pitch: u64,
+        /// What undoes that.
+        pub sum_scale: f32,
+        pub input: Input,
+        /// Where the tokens were staged from f32, what undoes each one's scaling.
+        pub token_scales: u64,
         pub output: Output,
         // These are the plan's; see `Pipeline`.
         pub row_parts: u32,
+        pub full_parts: u32,
         pub band_tiles: u32,
         pub weight_stages: u32,
         pub activation_stages: u32,

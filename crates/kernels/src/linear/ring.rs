@@ -10,6 +10,9 @@ pub const MAX_STAGES: u32 = 16;
 pub const SECOND_RING_BARRIERS: u32 = MAX_STAGES * 16;
 pub const REDUCTION_BARRIER: u32 = 2 * SECOND_RING_BARRIERS;
 
+/// The words through which warps find a token's largest value.
+pub const STAGING_WORDS: u32 = REDUCTION_BARRIER + 128;
+
 /// One thread's place in a ring. Each stage has a barrier that says it is full, then one that says it is empty.
 #[derive(CubeType)]
 pub struct Ring {

@@ -3,7 +3,7 @@
 //! f32 becomes f16 here. Each token is first scaled by a power of two that puts its largest value just under
 //! 2¹⁵: bf16 would be too coarse, and unscaled f16 would overflow.
 
-use super::epilogue::load_values;
+use super::epilogue::{Strided, load_values};
 use crate::Shape;
 use crate::arguments::arguments;
 use crate::packed::CHUNK;
@@ -11,28 +11,43 @@ use crate::ptx::*;
 use cubecl::prelude::*;
 use kukri_formats::DType;
 
-const THREADS: u32 = 256;
+/// Of the kernel that does nothing else.
+const WARPS: u32 = 8;
 /// Values in one access.
 const RUN: u32 = 4;
 /// Runs that a thread takes at a time of what it cannot hold.
 const LATER_RUNS: u32 = 2;
-pub(super) const SHARED_BYTES: u32 = THREADS / 32 * 4;
+/// A word for each warp.
+pub(super) const SHARED_BYTES: u32 = 128;
 
+/// How a block's first warps stage a token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct StageKernel {
+pub struct Staging {
     pub from: DType,
     pub to: DType,
     /// Runs of four inputs are contiguous and aligned.
     pub aligned: bool,
+    pub warps: u32,
     /// Runs that a thread holds at once. A token that fits is read once, in one trip to memory.
     pub runs: u32,
 }
 
-impl StageKernel {
-    pub(super) fn new(from: DType, to: DType, aligned: bool, k: usize) -> StageKernel {
-        let most = if aligned { 16 } else { 4 };
-        let runs = k.div_ceil((THREADS * RUN) as usize).next_power_of_two().clamp(4, most) as u32;
-        StageKernel { from, to, aligned, runs }
+impl Staging {
+    /// For a kernel of its own.
+    pub(super) fn apart(from: DType, to: DType, aligned: bool, k: u32) -> Staging {
+        let runs = k.div_ceil(WARPS * 32 * RUN).next_power_of_two().clamp(4, if aligned { 16 } else { 4 });
+        Staging { from, to, aligned, warps: WARPS, runs }
+    }
+
+    /// From f32 to f16, by `warps` of a product's block that each have `registers`.
+    pub(super) fn inline(aligned: bool, k: u32, warps: u32, registers: u32) -> Staging {
+        let most = if aligned { ((registers - 32) / RUN).min(16) } else { LATER_RUNS };
+        Staging { from: DType::F32, to: DType::F16, aligned, warps, runs: k.div_ceil(warps * 32 * RUN).min(most) }
+    }
+
+    /// The trips to memory after the first, for a token of `k` values that is scaled.
+    pub(super) fn later_trips(self, k: u32) -> u32 {
+        2 * k.saturating_sub(self.runs * self.stride()).div_ceil(LATER_RUNS * self.stride())
     }
 
     /// Few registers, so that the block fits beside those of the products before and after it.
@@ -42,21 +57,30 @@ impl StageKernel {
             ..=8 => 3,
             _ => 2,
         };
-        Shape { resident_blocks, ..Shape::new("kukri_stage", THREADS) }
+        Shape { resident_blocks, ..Shape::new("kukri_stage", self.warps * 32) }
     }
 
     pub(super) fn scales_tokens(self) -> bool {
         self.to.size() < self.from.size()
     }
+
+    /// The columns from one of a thread's runs to the next.
+    fn stride(self) -> u32 {
+        self.warps * 32 * RUN
+    }
 }
 
 arguments! {
-    /// Strides are in bytes.
-    pub struct StageArguments {
+    /// Activations as the caller has them.
+    pub struct Input {
+        pub x: Strided,
         pub k: u32,
-        pub from: u64,
-        pub token_stride: u64,
-        pub column_stride: u64,
+    }
+}
+
+arguments! {
+    pub struct StageArguments {
+        pub input: Input,
         pub to: u64,
         pub to_pitch: u64,
         pub token_scales: u64,
@@ -65,32 +89,43 @@ arguments! {
 
 /// One block for each token.
 #[cube]
-pub fn stage(arguments: &StageArguments, #[comptime] kernel: StageKernel) {
+pub fn stage(arguments: &StageArguments, #[comptime] staging: Staging) {
     launch_dependents();
-    wait_for_previous_kernel();
-    let own = UNIT_POS * RUN;
-    let (later, batch) = (own + comptime![THREADS * RUN * kernel.runs], THREADS * RUN * LATER_RUNS);
-    let held = load_runs(arguments, own, comptime![kernel.runs], kernel);
-    let mut scale = 1f32;
-    if comptime![kernel.scales_tokens()] {
-        let mut largest = largest_magnitude(&held);
-        for first in range_stepped(later, arguments.k, batch) {
-            largest = max(largest, largest_magnitude(&load_runs(arguments, first, LATER_RUNS, kernel)));
-        }
-        let exponent = clamp(block_max(largest) >> 23, 15u32, 254u32);
-        scale = f32::reinterpret((comptime![2u32 * 127 + 14].runtime() - exponent) << 23);
-        let slot = arguments.token_scales + u64::cast_from(CUBE_POS_X) * 4;
-        store_if::<u32>(UNIT_POS == 0, slot, (exponent - 14) << 23, 4u32);
-    }
-    store_runs(arguments, own, &held, scale, kernel);
-    for first in range_stepped(later, padded_columns(arguments), batch) {
-        store_runs(arguments, first, &load_runs(arguments, first, LATER_RUNS, kernel), scale, kernel);
+    let token = u64::cast_from(CUBE_POS_X);
+    let row = arguments.to + token * arguments.to_pitch;
+    let scale = stage_token::<u64>(&arguments.input, CUBE_POS_X, row, declare_shared(), staging);
+    if comptime![staging.scales_tokens()] {
+        store_if::<u64, f32>(UNIT_POS == 0, arguments.token_scales + token * 4, scale, 4u32);
     }
 }
 
+/// Waits for the previous kernel, writes a token to `row`, and returns what undoes its scaling.
 #[cube]
-fn padded_columns(arguments: &StageArguments) -> u32 {
-    arguments.k.div_ceil(CHUNK) * CHUNK
+pub fn stage_token<A: Int>(input: &Input, token: u32, row: A, shared: u32, #[comptime] staging: Staging) -> f32 {
+    let own = UNIT_POS * RUN;
+    let (later, batch) = (own + comptime![staging.runs * staging.stride()], comptime![LATER_RUNS * staging.stride()]);
+    wait_for_previous_kernel();
+    let held = load_runs(input, token, own, comptime![staging.runs], staging);
+    // The biased exponent of the largest magnitude; as it stands, it leaves the token as it is.
+    let mut exponent = 141u32;
+    if comptime![staging.scales_tokens()] {
+        let mut largest = largest_magnitude(&held);
+        for first in range_stepped(later, input.k, batch) {
+            largest = max(largest, largest_magnitude(&load_runs(input, token, first, LATER_RUNS, staging)));
+        }
+        exponent = clamp(block_max(largest, shared, comptime![staging.warps]) >> 23, 15u32, 254u32);
+    }
+    let scale = f32::reinterpret((comptime![141u32 + 127].runtime() - exponent) << 23);
+    store_runs::<A>(input, row, own, &held, scale, staging);
+    for first in range_stepped(later, padded_columns(input), batch) {
+        store_runs::<A>(input, row, first, &load_runs(input, token, first, LATER_RUNS, staging), scale, staging);
+    }
+    f32::reinterpret((exponent - comptime![141u32 - 127]) << 23)
+}
+
+#[cube]
+fn padded_columns(input: &Input) -> u32 {
+    input.k.div_ceil(CHUNK) * CHUNK
 }
 
 /// As bits, which order as the magnitudes do.
@@ -105,70 +140,62 @@ fn largest_magnitude(values: &Sequence<f32>) -> u32 {
 }
 
 #[cube]
-fn block_max(own: u32) -> u32 {
-    let (shared, of_warp) = (declare_shared(), warp_max(own));
-    if lane_index() == 0 {
-        store::<u32, u32>(shared + UNIT_POS / 32 * 4, of_warp, 4u32);
-    }
-    sync_cube();
-    warp_max(load::<u32, u32>(shared + UNIT_POS * 4 % SHARED_BYTES, 4u32))
-}
-
-#[cube]
-fn store_runs(
-    arguments: &StageArguments,
-    first: u32,
-    values: &Sequence<f32>,
-    scale: f32,
-    #[comptime] kernel: StageKernel,
-) {
-    let (to, size) = comptime![(kernel.to, kernel.to.size() as u64)];
-    let start = arguments.to + u64::cast_from(CUBE_POS_X) * arguments.to_pitch + u64::cast_from(first) * size;
-    let count = values.len();
-    #[unroll]
-    for run in 0..comptime![count as u32 / RUN] {
-        let column = first + comptime![run * THREADS * RUN];
-        let mut staged = F32x4::empty();
-        #[unroll]
-        for i in 0..4usize {
-            staged.insert(i, select(column < arguments.k, values[comptime![(run * RUN) as usize + i]] * scale, 0f32));
-        }
-        let (exists, address) =
-            (column < padded_columns(arguments), start + comptime![u64::from(run * THREADS * RUN) * size]);
-        if comptime![to == DType::F32] {
-            store_if::<F32x4>(exists, address, staged, 16u32);
-        } else {
-            let mut halves = U32x2::empty();
-            halves.insert(0usize, narrow_pair(staged.extract(0usize), staged.extract(1usize), to));
-            halves.insert(1usize, narrow_pair(staged.extract(2usize), staged.extract(3usize), to));
-            store_if::<U32x2>(exists, address, halves, 8u32);
-        }
-    }
+fn block_max(own: u32, shared: u32, #[comptime] warps: u32) -> u32 {
+    store_if::<u32, u32>(lane_index() == 0, shared + UNIT_POS / 32 * 4, warp_max(own), 4u32);
+    sync_first_warps(warps);
+    warp_max(load::<u32, u32>(shared + min(lane_index(), comptime![warps - 1]) * 4, 4u32))
 }
 
 /// A thread's runs from column `first` on. Past K it reads the last run again.
 #[cube]
 fn load_runs(
-    arguments: &StageArguments,
+    input: &Input,
+    token: u32,
     first: u32,
     #[comptime] runs: u32,
-    #[comptime] kernel: StageKernel,
+    #[comptime] staging: Staging,
 ) -> Sequence<f32> {
-    let row = arguments.from + u64::cast_from(CUBE_POS_X) * arguments.token_stride;
-    let width = comptime![if kernel.aligned { RUN } else { 1 }];
+    let width = comptime![if staging.aligned { RUN } else { 1 }];
     let mut values = Sequence::<f32>::new();
     #[unroll]
     for run in 0..runs {
-        let column = min(first + comptime![run * THREADS * RUN], arguments.k - RUN);
+        let column = min(first + comptime![run * staging.stride()], input.k - RUN);
         #[unroll]
         for access in 0..comptime![RUN / width] {
-            load_values(
-                &mut values,
-                row + u64::cast_from(column + access) * arguments.column_stride,
-                width,
-                comptime![kernel.from],
-            );
+            load_values(&mut values, input.x.at(token, column + access), width, comptime![staging.from]);
         }
     }
     values
+}
+
+#[cube]
+fn store_runs<A: Int>(
+    input: &Input,
+    row: A,
+    first: u32,
+    values: &Sequence<f32>,
+    scale: f32,
+    #[comptime] staging: Staging,
+) {
+    let (to, size, count) = (comptime![staging.to], comptime![staging.to.size() as u32], values.len());
+    let start = row + A::cast_from(first) * A::cast_from(size);
+    #[unroll]
+    for run in 0..comptime![count as u32 / RUN] {
+        let column = first + comptime![run * staging.stride()];
+        let mut staged = F32x4::empty();
+        #[unroll]
+        for i in 0..4usize {
+            staged.insert(i, select(column < input.k, values[comptime![(run * RUN) as usize + i]] * scale, 0f32));
+        }
+        let exists = column < padded_columns(input);
+        let address = start + A::cast_from(comptime![run * staging.stride() * size]);
+        if comptime![to == DType::F32] {
+            store_if::<A, F32x4>(exists, address, staged, 16u32);
+        } else {
+            let mut halves = U32x2::empty();
+            halves.insert(0usize, narrow_pair(staged.extract(0usize), staged.extract(1usize), to));
+            halves.insert(1usize, narrow_pair(staged.extract(2usize), staged.extract(3usize), to));
+            store_if::<A, U32x2>(exists, address, halves, 8u32);
+        }
+    }
 }

@@ -11,14 +11,17 @@ use super::epilogue::{Epilogue, PIECE_TOKENS};
 use super::fetcher::Fetcher;
 use super::fragment::{Decoder, Factors, decode, load_factors, load_quarter};
 use super::reduction::{self, Reduction, block_in_split};
-use super::ring::{BARRIER_BYTES, Ring, SECOND_RING_BARRIERS, part_start, publish_barriers, remaining};
-use crate::packed::Layout;
+use super::rescale::Rescale;
+use super::ring::{BARRIER_BYTES, Ring, SECOND_RING_BARRIERS, STAGING_WORDS, part_start, publish_barriers, remaining};
+use super::stage::{Staging, stage_token};
+use crate::packed::{CHUNK, Layout};
 use crate::ptx::*;
 use crate::{Shape, TensorMap};
 use cubecl::prelude::*;
 
 const NAME: &str = "kukri_streaming";
 const LINE_BYTES: u32 = TensorMap::LINE_BYTES;
+pub(super) const CHUNK_BYTES: u32 = CHUNK * 2;
 /// The swizzle repeats every eight lines.
 const SWIZZLE_BYTES: u32 = 8 * LINE_BYTES;
 
@@ -47,6 +50,10 @@ pub struct StreamingKernel {
     pub tile: StreamingTile,
     pub decoder: Decoder,
     pub epilogue: Epilogue,
+    /// Whether another kernel staged the tokens from f32.
+    pub staged: bool,
+    /// How each block stages a single token for itself instead, which saves that kernel's launch.
+    pub inline: Option<Staging>,
 }
 
 impl StreamingTile {
@@ -83,7 +90,7 @@ impl StreamingTile {
     }
 
     fn token_bytes(self) -> u32 {
-        self.slice_warps * 4 * LINE_BYTES
+        self.slice_warps * CHUNK_BYTES
     }
 
     pub(super) fn weight_stage_bytes(self, layout: Layout) -> u32 {
@@ -110,7 +117,11 @@ pub fn streaming(product: &Product, #[comptime] kernel: StreamingKernel) {
     let (warps, split) = comptime![(tile.warps(), tile.split)];
     let shared = declare_shared();
     let (start, weight_bytes) = (shared + comptime![tile.fixed_bytes()], comptime![tile.weight_stage_bytes(layout)]);
-    let x_bytes = (product.output.m * comptime![tile.token_bytes()]).div_ceil(SWIZZLE_BYTES) * SWIZZLE_BYTES;
+    let x_bytes = if comptime![kernel.inline.is_some()] {
+        product.chunks * CHUNK_BYTES
+    } else {
+        (product.output.m * comptime![tile.token_bytes()]).div_ceil(SWIZZLE_BYTES) * SWIZZLE_BYTES
+    };
     let mut activations = Ring::new(shared, start, x_bytes, product.activation_stages);
     let mut weights = Ring::new(shared + SECOND_RING_BARRIERS, activations.end(), weight_bytes, product.weight_stages);
     weights.initialize(1u32, warps);
@@ -130,7 +141,7 @@ pub fn streaming(product: &Product, #[comptime] kernel: StreamingKernel) {
         }
     } else if warp < warps {
         consume(shared, &mut weights, &mut activations, product, &share, warp, kernel);
-    } else if elect() {
+    } else if comptime![kernel.inline.is_none()] {
         fetch_activations(&mut activations, product, &share, tile);
     }
 }
@@ -159,14 +170,16 @@ fn fetch_weights(ring: &Ring, product: &Product, share: &Share, #[comptime] kern
 
 #[cube]
 fn fetch_activations(ring: &mut Ring, product: &Product, share: &Share, #[comptime] tile: StreamingTile) {
-    let map = tensor_map_parameter(NAME);
-    wait_for_previous_kernel();
-    for _pass in range_stepped(share.first_strip, share.end_strip, comptime![tile.strips()]) {
-        for chunk in range_stepped(share.first_chunk, product.chunks, comptime![tile.slices()]) {
-            ring.wait_until_empty();
-            barrier_expect(ring.full_barrier(), product.output.m * comptime![tile.token_bytes()]);
-            copy_box(ring.data(), map, 0u32, chunk * 4, ring.full_barrier(), 0u32, false);
-            ring.advance();
+    if elect() {
+        let map = tensor_map_parameter(NAME);
+        wait_for_previous_kernel();
+        for _pass in range_stepped(share.first_strip, share.end_strip, comptime![tile.strips()]) {
+            for chunk in range_stepped(share.first_chunk, product.chunks, comptime![tile.slices()]) {
+                ring.wait_until_empty();
+                barrier_expect(ring.full_barrier(), product.output.m * comptime![tile.token_bytes()]);
+                copy_box(ring.data(), map, 0u32, chunk * 4, ring.full_barrier(), 0u32, false);
+                ring.advance();
+            }
         }
     }
 }
@@ -186,7 +199,16 @@ fn consume(
     let slice = warp / comptime![tile.row_warps];
     let own_strip = warp % comptime![tile.row_warps] * comptime![tile.warp_strips];
     let own_tile = (slice * comptime![tile.strips()] + own_strip) * comptime![layout.tile_bytes()];
-    let lines = operand_lines(slice, product.output.m, comptime![tile.pieces]);
+    let inline = comptime![kernel.inline.is_some()];
+    let lines = operand_lines(slice, product.output.m, comptime![tile.pieces], comptime![!inline]);
+    let rescale = if comptime![inline] {
+        let staging = comptime![kernel.inline.unwrap()];
+        let scale = stage_token::<u32>(&product.input, 0u32, activations.data(), shared + STAGING_WORDS, staging);
+        sync_first_warps(comptime![tile.warps()]);
+        Rescale::of_one(product, scale)
+    } else {
+        Rescale::load(product, 0u32, comptime![tile.pieces * PIECE_TOKENS], comptime![kernel.staged])
+    };
 
     for first_strip in range_stepped(share.first_strip, share.end_strip, comptime![tile.strips()]) {
         let strips = remaining(first_strip, share.end_strip, comptime![tile.strips()]);
@@ -198,22 +220,28 @@ fn consume(
         }
         for chunk in range_stepped(share.first_chunk, product.chunks, comptime![tile.slices()]) {
             weights.wait_until_full();
-            activations.wait_until_full();
+            let mut operands = activations.data();
+            if comptime![inline] {
+                operands += chunk * CHUNK_BYTES;
+            } else {
+                activations.wait_until_full();
+            }
             if own_strip < strips && chunk + slice < product.chunks {
-                multiply(&mut sums, weights.data() + own_tile, activations.data(), &lines, product.gain, kernel);
+                multiply(&mut sums, weights.data() + own_tile, operands, &lines, product.gain, kernel);
             }
             weights.release();
-            activations.release();
+            if comptime![!inline] {
+                activations.release();
+            }
         }
 
-        wait_for_previous_kernel();
         #[unroll]
         for index in 0..comptime![tile.warp_strips as usize] {
             let mut totals = Sequence::<F32x4>::new();
             #[unroll]
             for piece in 0..pieces {
                 let first = comptime![(index * pieces + piece) * chains];
-                totals.push(sums[first] + sums[comptime![first + 1]]);
+                totals.push(rescale.apply(sums[first] + sums[comptime![first + 1]], comptime![piece as u32]));
             }
             let strip = own_strip + comptime![index as u32];
             if comptime![tile.slices() > 1] {
@@ -240,13 +268,13 @@ fn consume(
 ///
 /// Tokens past the last read the last one again: a tensor core keeps its columns apart.
 #[cube]
-fn operand_lines(slice: u32, m: u32, #[comptime] pieces: u32) -> Sequence<u32> {
+fn operand_lines(slice: u32, m: u32, #[comptime] pieces: u32, #[comptime] swizzled: bool) -> Sequence<u32> {
     let mut lines = Sequence::<u32>::new();
     #[unroll]
     for index in 0..comptime![4 * pieces] {
         let token = min(lane_index() % 8 + comptime![index % pieces * PIECE_TOKENS], m - 1);
         let line = (slice * 4 + comptime![index / pieces]) * m + token;
-        lines.push(line * LINE_BYTES + ((lane_index() / 8) ^ (line % 8)) * 16);
+        lines.push(line * LINE_BYTES + ((lane_index() / 8) ^ (line % comptime![if swizzled { 8u32 } else { 1 }])) * 16);
     }
     lines
 }

@@ -9,6 +9,7 @@ use super::epilogue::{Epilogue, PIECE_TOKENS};
 use super::fetcher::Fetcher;
 use super::fragment::{Decoder, Factors, Quarter, decode, load_factors, load_quarter};
 use super::reduction::{self, Reduction, block_in_split};
+use super::rescale::Rescale;
 use super::ring::{BARRIER_BYTES, Ring, SECOND_RING_BARRIERS, part_start, publish_barriers};
 use crate::packed::Layout;
 use crate::ptx::*;
@@ -45,6 +46,8 @@ pub struct TiledKernel {
     pub tile: Tile,
     pub decoder: Decoder,
     pub epilogue: Epilogue,
+    /// Whether the tokens were staged from f32.
+    pub staged: bool,
 }
 
 impl Tile {
@@ -68,7 +71,12 @@ impl Tile {
     }
 
     pub fn strips(self) -> u32 {
-        self.row_groups * 4 * self.slabs
+        self.row_groups * self.group_strips()
+    }
+
+    /// The strips of one warpgroup.
+    pub(super) fn group_strips(self) -> u32 {
+        4 * self.slabs
     }
 
     /// Where K is sliced, a cluster computes one tile only.
@@ -158,13 +166,27 @@ impl Schedule {
         let in_band = turn % self.band_turns;
         let sharers = comptime![tile.sharers];
         let part = in_band / width * sharers + CUBE_POS_X % sharers;
-        let strip = part_start(part, product.row_parts, product.strips);
+        let strip = first_strip(part, product, tile);
         Corner {
             strip,
-            strips: part_start(part + 1, product.row_parts, product.strips) - strip,
+            strips: first_strip(part + 1, product, tile) - strip,
             token: (band_start + in_band % width) * comptime![tile.tokens],
         }
     }
+}
+
+/// Which of a tile's strips a warp takes in one of its slabs.
+#[cube]
+fn own_strip(warp: u32, slab: u32, #[comptime] tile: Tile) -> u32 {
+    warp % comptime![tile.row_groups * 4] * comptime![tile.slabs] + slab
+}
+
+/// The first parts are whole tiles, and the others share what is left.
+#[cube]
+fn first_strip(part: u32, product: &Product, #[comptime] tile: Tile) -> u32 {
+    let (full, strips) = (product.full_parts, comptime![tile.strips()]);
+    let whole = min(part, full);
+    whole * strips + part_start(part - whole, product.row_parts - full, product.strips - full * strips)
 }
 
 #[cube]
@@ -196,9 +218,14 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
         claim_registers(comptime![tile.consumer_registers()]);
         for turn in range_stepped(schedule.first_turn, schedule.turns, schedule.turn_step) {
             let corner = schedule.corner(turn, product, tile);
-            multiply(&mut weights, &mut activations, product, &schedule, warp, kernel);
-            wait_for_previous_kernel();
-            finish(shared, product, &corner, warp, kernel);
+            let rescale = Rescale::load(product, corner.token, comptime![tile.tokens], comptime![kernel.staged]);
+            // A warpgroup past a narrow part's last strip leaves the tensor cores to the others, unless it has a slice to send.
+            if comptime![tile.slices() > 1] || own_strip(warp / 4 * 4, 0u32, tile) < corner.strips {
+                multiply(&mut weights, &mut activations, product, &schedule, warp, kernel);
+                finish(shared, product, &corner, &rescale, warp, kernel);
+            } else {
+                stand_by(&mut weights, &mut activations, &schedule, tile);
+            }
         }
         if comptime![tile.sharers > 1 && tile.split == 1] {
             // A block's barriers must outlive its partners' arrivals on them.
@@ -273,6 +300,21 @@ fn release_activations(empty_barrier: u32, exists: bool, #[comptime] tile: Tile)
     }
 }
 
+/// Lets one tile's stages pass.
+#[cube]
+fn stand_by(weights: &mut Ring, activations: &mut Ring, schedule: &Schedule, #[comptime] tile: Tile) {
+    for _step in 0..schedule.steps {
+        weights.wait_until_full();
+        weights.release();
+        for _stage in 0..comptime![4 / tile.stage_boxes] {
+            activations.wait_until_full();
+            sync_warp();
+            release_activations(activations.empty_barrier(), true, tile);
+            activations.advance();
+        }
+    }
+}
+
 /// Sums one tile into the accumulators, decoding each batch of fragments while the one before multiplies.
 #[cube]
 fn multiply(
@@ -287,6 +329,7 @@ fn multiply(
     let (slabs, boxes, tokens) = comptime![(tile.slabs as usize, tile.stage_boxes, tile.tokens)];
     let (slices, row_warps) = comptime![(tile.slice_groups, tile.row_groups * 4)];
     let slice = warp / row_warps % slices;
+    clear_accumulators(comptime![tile.accumulators()]);
     let mut previous_barrier = 0u32;
     for done in 0..schedule.steps {
         // Past K the activations are zeros, but a slot that nothing filled could hold NaN.
@@ -296,7 +339,7 @@ fn multiply(
         let mut factors = Sequence::<Factors>::new();
         #[unroll]
         for slab in 0..slabs {
-            let strip = warp % row_warps + comptime![slab as u32 * row_warps];
+            let strip = own_strip(warp, comptime![slab as u32], tile);
             tiles.push(
                 weights.data() + (slot * comptime![tile.strips()] + strip) * comptime![decoder.layout.tile_bytes()],
             );
@@ -319,14 +362,7 @@ fn multiply(
                     activations.wait_until_full();
                 }
                 let operand = activations.data() + (slice * boxes + quarter % boxes) * comptime![tile.box_bytes()];
-                wgmma_batch(
-                    &fragments,
-                    operand,
-                    done | quarter,
-                    comptime![slab as u32 * tokens / 2],
-                    tokens,
-                    comptime![decoder.half],
-                );
+                wgmma_batch(&fragments, operand, comptime![slab as u32 * tokens / 2], tokens, comptime![decoder.half]);
                 wgmma_wait(1u32);
                 if comptime![starts_stage] {
                     release_activations(previous_barrier, (done | quarter) != 0, tile);
@@ -344,7 +380,14 @@ fn multiply(
 }
 
 #[cube]
-fn finish(shared: u32, product: &Product, corner: &Corner, warp: u32, #[comptime] kernel: TiledKernel) {
+fn finish(
+    shared: u32,
+    product: &Product,
+    corner: &Corner,
+    rescale: &Rescale,
+    warp: u32,
+    #[comptime] kernel: TiledKernel,
+) {
     let (tile, epilogue, reduction) = comptime![(kernel.tile, kernel.epilogue, kernel.tile.reduction())];
     let (slices, row_warps) = comptime![(tile.slice_groups, tile.row_groups * 4)];
     // No warp may still be reading the rings that the pieces overwrite.
@@ -358,9 +401,9 @@ fn finish(shared: u32, product: &Product, corner: &Corner, warp: u32, #[comptime
         let mut sums = Sequence::<F32x4>::new();
         #[unroll]
         for piece in 0..comptime![reduction.pieces] {
-            sums.push(accumulators(comptime![(slab * reduction.pieces + piece) * 4]));
+            sums.push(rescale.apply(accumulators(comptime![(slab * reduction.pieces + piece) * 4]), piece));
         }
-        let strip = warp % row_warps + slab * row_warps;
+        let strip = own_strip(warp, slab, tile);
         if comptime![tile.slices() > 1] {
             reduction::send(shared, &sums, strip, block_in_split(reduction) * slices + warp / row_warps, reduction);
         } else if strip < corner.strips {

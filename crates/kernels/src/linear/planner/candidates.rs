@@ -3,6 +3,7 @@
 use super::{Gpu, Occupancy, Pipeline, Plan, Problem, REPRODUCIBLE_TOKENS};
 use crate::linear::epilogue::PIECE_TOKENS;
 use crate::linear::ring::{BARRIER_BYTES, MAX_STAGES};
+use crate::linear::streaming::CHUNK_BYTES;
 use crate::linear::{StreamingTile, Tile};
 
 /// Shared memory that the driver keeps for each block.
@@ -70,8 +71,8 @@ impl Stages {
         let least = (fewest_activation_stages * activation_bytes).max(ACTIVATION_BYTES.min(activation_bytes * 4));
         let all_fit = alone && steps * u64::from(weight_bytes) + u64::from(least) <= room.into();
         let even = if all_fit { even.max(steps as u32) } else { even };
-        let activation_stages =
-            (room.checked_sub(even * weight_bytes)? / activation_bytes).min(MAX_STAGES).min(4 * ratio.max(2));
+        let left = room.checked_sub(even * weight_bytes)?;
+        let activation_stages = left.checked_div(activation_bytes).map_or(1, |stages| stages.min(4 * ratio.max(2)));
         let weight_stages = ((room - activation_stages * activation_bytes) / weight_bytes).min(MAX_STAGES);
         if activation_stages < fewest_activation_stages
             || (alone && steps * u64::from(weight_bytes) > HALF_OCCUPANCY_BYTES)
@@ -84,6 +85,7 @@ impl Stages {
             blocks: 0,
             shared_bytes,
             row_parts: 1,
+            full_parts: 0,
             band_tiles: 1,
             weight_stages,
             activation_stages,
@@ -134,12 +136,14 @@ impl Problem {
                 if tile.warps() > MAX_WARPS || tile.slices() > self.chunks() || !tile.has_registers(self.decoder()) {
                     continue;
                 }
+                // A token that the block stages is one stage, which stays.
+                let token_bytes = self.stages_inline().then(|| self.chunks() * CHUNK_BYTES);
                 let stages = Stages {
-                    fixed_bytes: tile.fixed_bytes(),
+                    fixed_bytes: tile.fixed_bytes() + token_bytes.unwrap_or(0),
                     weight_bytes: tile.weight_stage_bytes(self.layout),
-                    activation_bytes: tile.activation_stage_bytes(self.m),
+                    activation_bytes: if token_bytes.is_some() { 0 } else { tile.activation_stage_bytes(self.m) },
                     ratio: 1,
-                    fewest_activation_stages: 2,
+                    fewest_activation_stages: if token_bytes.is_some() { 1 } else { 2 },
                     steps: u64::from(strips.div_ceil(tile.strips())) * u64::from(self.chunks().div_ceil(tile.slices())),
                 };
                 let dealt = |pipeline| Pipeline { blocks: row_parts * split, row_parts, ..pipeline };
@@ -169,9 +173,6 @@ impl Problem {
                 let stage_boxes = 1 << (256 / resident / slice_groups / tokens).clamp(1, 4).ilog2();
                 let tile = Tile { tokens, row_groups, slabs, slice_groups, stage_boxes, sharers: 1, split, resident };
                 tiles.push(tile);
-                if occupancy == Occupancy::Half && stage_boxes > 1 {
-                    tiles.push(Tile { stage_boxes: stage_boxes / 2, ..tile });
-                }
                 // Multicast saves power, which is what limits a product with many tokens.
                 if tile.slices() == 1 && tokens >= 128 && occupancy == Occupancy::Whole {
                     tiles.push(Tile { sharers: 2, ..tile });
@@ -204,20 +205,32 @@ impl Problem {
         if BARRIER_BYTES + tile.reduction().shared_bytes() > pipeline.shared_bytes {
             return;
         }
-        // A block that shares a multiprocessor needs a block on every one, or the next kernel's double up on the rest.
-        let filled = (slots / token_tiles).min(self.strips());
-        let row_turns = if in_one_wave && occupancy != Occupancy::Whole { filled } else { fewest_row_turns };
         // Each half of L2 keeps its own copy of what every multiprocessor reads.
         let widest_band =
             (u64::from(gpu.l2_bytes / 3) / (u64::from(tile.tokens) * u64::from(self.k) * 2)).max(2) as u32;
-        plans.push(Plan::Tiled(
-            tile,
-            Pipeline {
-                blocks: row_turns.saturating_mul(token_tiles).min(slots) * tile.cluster(),
-                row_parts: row_turns * tile.sharers,
-                band_tiles: token_tiles.div_ceil(token_tiles.div_ceil(widest_band)),
-                ..pipeline
-            },
-        ));
+        let band_tiles = token_tiles.div_ceil(token_tiles.div_ceil(widest_band));
+        let mut add = |full_turns: u32, row_turns: u32| {
+            let blocks = row_turns.saturating_mul(token_tiles).min(slots) * tile.cluster();
+            let (row_parts, full_parts) = (row_turns * tile.sharers, full_turns * tile.sharers);
+            plans.push(Plan::Tiled(tile, Pipeline { blocks, row_parts, full_parts, band_tiles, ..pipeline }));
+        };
+        if in_one_wave && occupancy != Occupancy::Whole {
+            // A block on every multiprocessor, or the next kernel's double up on those that have none.
+            return add(0, (slots / token_tiles).min(self.strips()));
+        }
+        add(0, fewest_row_turns);
+
+        // Narrower parts can spread the last wave over every multiprocessor, and so shorten it.
+        if !in_one_wave && band_tiles == token_tiles && token_tiles <= slots {
+            let waves = turns.div_ceil(slots.into());
+            let row_turns_in = |waves: u64| (waves * u64::from(slots) / u64::from(token_tiles)) as u32;
+            let (full_turns, spare_turns) = (row_turns_in(waves - 1), row_turns_in(waves) - row_turns_in(waves - 1));
+            let groups_left = (self.strips() - full_turns * tile.strips() * tile.sharers)
+                .div_ceil(tile.group_strips() * tile.sharers);
+            let groups = groups_left.div_ceil(spare_turns);
+            if groups < tile.row_groups {
+                add(full_turns, full_turns + groups_left.div_ceil(groups));
+            }
+        }
     }
 }

@@ -93,11 +93,18 @@ const TILED: Costs = Costs {
 /// How long one instruction of the decoder delays a running wgmma.
 const DECODE_INTERFERENCE: f64 = 0.242;
 
+/// The share of an idle warpgroup's time that is saved; the others overlap less.
+const NARROW_SAVING: f64 = 0.7;
+/// One trip to L2 and back.
+const L2_TRIP: f64 = 300.0;
+
 /// What the busiest block does.
 struct Work {
     /// Tiles of the output, and stages of weights over all of them.
     turns: u32,
     steps: u32,
+    /// The share of the last turn's time that its narrower parts save.
+    last_turn_saving: f64,
     /// Weight tiles in a stage, those of them that exist, and those that one warp takes.
     stage_tiles: u32,
     filled_tiles: u32,
@@ -155,6 +162,7 @@ impl Problem {
         let weights = costs.weight_latency / real(pipeline.flying_stages);
         let activations = costs.activation_latency * real(work.ratio) / real(pipeline.activation_stages);
         let mut steps = real(work.steps) * smooth_max(tile * real(work.warp_tiles), smooth_max(weights, activations));
+        steps *= 1.0 - work.last_turn_saving / real(work.turns);
         if pipeline.occupancy == Occupancy::Half && pipeline.blocks < gpu.multiprocessors {
             steps *= 1.0 + costs.doubling;
         }
@@ -166,9 +174,11 @@ impl Problem {
             false => costs.first_byte * stage_bytes,
         };
         let cluster = costs.cluster * real(work.split * work.sharers).log2();
-        let compute = costs.overhead[mode] + start + steps + epilogue + cluster + costs.l2_byte * l2_bytes;
+        let inline = if let Plan::Streaming(tile, _) = *plan { self.inline_staging(tile, true) } else { None };
+        let staging = inline.map_or(0.0, |staging| real(staging.later_trips(self.k)) * L2_TRIP);
+        let compute = costs.overhead[mode] + staging + start + steps + epilogue + cluster + costs.l2_byte * l2_bytes;
 
-        let staged_beside = self.x == DType::F32 && pipeline.occupancy == Occupancy::Half;
+        let staged_beside = self.x == DType::F32 && !self.stages_inline() && pipeline.occupancy == Occupancy::Half;
         let crowding = if staged_beside { costs.crowding * plan.crowding() } else { 0.0 };
         (smooth_max(memory, compute) + crowding) / 1e3
     }
@@ -186,7 +196,22 @@ impl Problem {
         let turns = part.div_ceil(strips) * tiles.div_ceil(pipeline.blocks / split);
         let steps = turns.saturating_mul(self.chunks().div_ceil(slices));
         let [stage_tiles, filled_tiles] = [strips, part.min(strips)].map(|strips| strips * slices / split);
-        Work { turns, steps, stage_tiles, filled_tiles, warp_tiles, tokens, slices, split, sharers, ratio }
+        let last = (self.strips() - pipeline.full_parts * strips).div_ceil(pipeline.row_parts - pipeline.full_parts);
+        let unused = if pipeline.full_parts > 0 { strips - last.next_multiple_of(4 * warp_tiles) } else { 0 };
+        let last_turn_saving = NARROW_SAVING * f64::from(unused) / f64::from(strips);
+        Work {
+            turns,
+            steps,
+            last_turn_saving,
+            stage_tiles,
+            filled_tiles,
+            warp_tiles,
+            tokens,
+            slices,
+            split,
+            sharers,
+            ratio,
+        }
     }
 }
 

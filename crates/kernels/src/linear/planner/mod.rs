@@ -6,13 +6,16 @@ mod candidates;
 mod cost;
 
 use super::fragment::Decoder;
-use super::{StreamingTile, Tile};
+use super::{Staging, StreamingTile, Tile};
 use crate::packed::{CHUNK, Layout, STRIP};
 use kukri_formats::DType;
 use kukri_ops::Precision;
 
 /// Up to this many tokens, a token's result has the same bits in any batch.
 pub const REPRODUCIBLE_TOKENS: u32 = 16;
+
+/// Every block reads a token that it stages, so a longer one is quicker in a kernel of its own.
+const INLINE_COLUMNS: u32 = 8192;
 
 /// What the planner knows of a Hopper GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +78,8 @@ pub struct Pipeline {
     pub shared_bytes: u32,
     /// Runs that the strips are dealt into.
     pub row_parts: u32,
+    /// How many of them come first and fill a tile; fewer than all.
+    pub full_parts: u32,
     /// Tiles of tokens whose activations stay in L2 together.
     pub band_tiles: u32,
     pub weight_stages: u32,
@@ -96,6 +101,15 @@ impl Problem {
 
     pub(super) fn decoder(&self) -> Decoder {
         Decoder::new(self.layout, self.x)
+    }
+
+    /// Whether the product's blocks stage the activations themselves.
+    pub(super) fn stages_inline(&self) -> bool {
+        self.m == 1 && self.x == DType::F32 && self.k <= INLINE_COLUMNS && self.precision == Precision::Fast
+    }
+
+    pub(super) fn inline_staging(&self, tile: StreamingTile, aligned: bool) -> Option<Staging> {
+        self.stages_inline().then(|| Staging::inline(aligned, self.k, tile.warps(), tile.shape().register_limit()))
     }
 
     /// The candidate with the lowest estimated time.
