@@ -64,6 +64,16 @@ pub fn quantize<const GROUPS: usize>(layout: &Layout, values: &[f32; CHUNK]) -> 
     Quantized { codes: bytemuck::cast(codes), scale, pivot_sums, sums }
 }
 
+/// What `rounded` lost of `values`. Its sums are zero, since `middle` has already met the true ones.
+#[inline(always)]
+pub fn remainder<const GROUPS: usize>(layout: &Layout, values: &[f32; CHUNK], rounded: &Quantized) -> Quantized {
+    let mut lost = *values;
+    for (lost, &code) in lost.iter_mut().zip(rounded.codes.as_flattened()) {
+        *lost -= rounded.scale * f32::from(code);
+    }
+    Quantized { sums: [0.0; MAX_GROUPS_PER_CHUNK], ..quantize::<GROUPS>(layout, &lost) }
+}
+
 /// Sums a power of two of values by halves, which vectorizes where a running sum cannot.
 #[inline(always)]
 fn pairwise_sum(values: &mut [f32]) -> f32 {

@@ -7,8 +7,8 @@ use super::packed::Panel;
 use super::simd::{Lanes, Simd, vectorized};
 
 pub trait Kernels: Send + Sync {
-    /// Writes a token's chunks to every `stride`-th place in `out`.
-    fn quantize(&self, layout: &Layout, values: &[[f32; CHUNK]], out: &mut [Quantized], stride: usize);
+    /// Writes a token's chunks to every `stride`-th place in `out`, and if `refine` their remainders to the next.
+    fn quantize(&self, layout: &Layout, values: &[[f32; CHUNK]], out: &mut [Quantized], stride: usize, refine: bool);
     fn multiply_int8(&self, panel: Panel, x: &[Quantized], sums: &mut [Lanes]);
     fn multiply_exact(&self, panel: Panel, x: &[[f32; CHUNK]], sums: &mut [Lanes]);
     fn dequantize(&self, panel: Panel, write: &mut ChunkWriter);
@@ -29,10 +29,13 @@ pub fn select<S: Simd>(simd: S, layout: &Layout) -> Box<dyn Kernels> {
 struct Family<S, const BITS: usize, const GROUPS: usize, const OFFSET: bool>(S);
 
 impl<S: Simd, const BITS: usize, const GROUPS: usize, const OFFSET: bool> Kernels for Family<S, BITS, GROUPS, OFFSET> {
-    fn quantize(&self, layout: &Layout, values: &[[f32; CHUNK]], out: &mut [Quantized], stride: usize) {
+    fn quantize(&self, layout: &Layout, values: &[[f32; CHUNK]], out: &mut [Quantized], stride: usize, refine: bool) {
         vectorized!(self.0, {
             for (index, values) in values.iter().enumerate() {
                 out[index * stride] = int8::quantize::<GROUPS>(layout, values);
+                if refine {
+                    out[index * stride + 1] = int8::remainder::<GROUPS>(layout, values, &out[index * stride]);
+                }
             }
         })
     }

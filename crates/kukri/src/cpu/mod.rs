@@ -1,7 +1,8 @@
 //! The CPU backend.
 //!
 //! `layout` derives from a format's description where its bits go, `packed` moves them there, and `decode` reads them
-//! back for the kernels in `int8` and `exact`, which are written once over `simd`. `product` deals the work to `pool`.
+//! back for the kernels in `int8` and `exact`, which are written once over `simd`. `product` deals the work to `pool`,
+//! and asks `refine` where int8 activations are too coarse.
 
 mod ceilings;
 mod decode;
@@ -15,6 +16,7 @@ mod memory;
 mod packed;
 mod pool;
 mod product;
+mod refine;
 mod simd;
 
 use crate::backend::{Backend, LinearOperands, Storage};
@@ -49,6 +51,8 @@ struct Cpu<S>(S);
 struct Weight {
     packed: Packed,
     kernels: Box<dyn Kernels>,
+    /// Whether some tokens need more than int8.
+    anisotropic: bool,
 }
 
 impl<S: Simd> Backend for Cpu<S> {
@@ -88,8 +92,10 @@ impl<S: Simd> Backend for Cpu<S> {
     }
 
     fn pack(&self, matrix: &Matrix) -> Result<Storage> {
-        let packed = Packed::new(self.0, matrix, &Turn::wait())?;
-        Ok(Storage::new(Weight { kernels: kernels::select(self.0, &packed.layout), packed }))
+        let turn = Turn::wait();
+        let packed = Packed::new(self.0, matrix, &turn)?;
+        let weight = Weight { kernels: kernels::select(self.0, &packed.layout), packed, anisotropic: false };
+        Ok(Storage::new(Weight { anisotropic: refine::is_anisotropic(&weight, &turn)?, ..weight }))
     }
 
     fn unpack(&self, weight: &Storage) -> Result<Vec<u8>> {
@@ -97,7 +103,7 @@ impl<S: Simd> Backend for Cpu<S> {
     }
 
     fn dequantize(&self, weight: &Storage, out: &Storage) -> Result<()> {
-        let (turn, Weight { packed, kernels }) = (Turn::wait(), weight.get());
+        let (turn, Weight { packed, kernels, .. }) = (Turn::wait(), weight.get());
         let (rows, columns) = (packed.rows, packed.columns);
         let view = View2 { dtype: DType::F32, rows, columns, row_stride: columns, column_stride: 1, offset: 0 };
         let out = out.get::<Buffer>().grid(view, &turn);

@@ -2,11 +2,11 @@
 
 use crate::case::{Case, FEW_AND_MANY, FORMATS, INT4, assert_same_bits, gaussian_tensor, label, nan_tensor};
 use crate::{Outcome, Suite};
-use kukri::{DType, Device, Format, Linear, Precision, Tensor, Weight, linear};
+use kukri::{DType, Device, Format, Linear, Matrix, Precision, Tensor, Weight, linear};
 use rayon::prelude::*;
 
 /// The most tokens that are promised the bits of a token alone.
-const DRAFT: usize = 16;
+pub const DRAFT: usize = 16;
 
 pub fn register(suite: &mut Suite) {
     // An f32 output shows a changed order of summation, which rounding to 16 bits would mostly hide.
@@ -14,7 +14,8 @@ pub fn register(suite: &mut Suite) {
     let exact = Case { precision: Precision::Exact, ..Case::new(Format::Q4_K, DRAFT).dtype(DType::F32) };
     for (name, case) in drafts.into_iter().chain([("bf16".into(), Case::new(INT4, DRAFT)), ("exact".into(), exact)]) {
         suite.add(format!("determinism::alone_and_among_16::{name}"), move |device| {
-            [(200, 8192), (2051, 576)].into_iter().try_for_each(|(n, k)| alone_and_among(device, case.shape(n, k)))
+            let cases = [(200, 8192), (2051, 576)].map(|(n, k)| case.shape(n, k));
+            cases.into_iter().try_for_each(|case| alone_and_among(device, case, &case.matrix()?))
         });
     }
     for m in FEW_AND_MANY {
@@ -26,8 +27,8 @@ pub fn register(suite: &mut Suite) {
     suite.add("determinism::timed", timed);
 }
 
-fn alone_and_among(device: &Device, case: Case) -> Outcome {
-    let (weight, x) = (Weight::new(device, &case.matrix()?)?, case.activations(device)?);
+pub fn alone_and_among(device: &Device, case: Case, matrix: &Matrix) -> Outcome {
+    let (weight, x) = (Weight::new(device, matrix)?, case.activations(device)?);
     let product = |tokens| case.linear(&weight, None, None).apply(&x.narrow(0, tokens)?)?.to_f32();
     let alone = (0..DRAFT).map(|token| product(token..token + 1)).collect::<Result<Vec<_>, _>>()?.concat();
     // Batches end at the last token, so that each token meets several places in a tile.

@@ -57,7 +57,9 @@ pub fn register(suite: &mut Suite) {
     for case in cases(INT4, &[DType::Bf16, DType::F32], |case| case) {
         let name = format!("{}_m{}", case.x, case.m);
         suite.add(format!("extremes::tokens_of_all_sizes::{name}"), move |device| tokens_of_all_sizes(device, case));
-        suite.add(format!("extremes::one_bad_token::{name}"), move |device| one_bad_token(device, case));
+        suite.add(format!("extremes::one_bad_token::{name}"), move |device| {
+            one_bad_token(device, case, &case.matrix()?)
+        });
     }
 }
 
@@ -127,8 +129,8 @@ fn tokens_of_all_sizes(device: &Device, case: Case) -> Outcome {
 }
 
 /// A NaN or an infinity shows in all of its token's outputs, and in no other token's.
-fn one_bad_token(device: &Device, case: Case) -> Outcome {
-    let (weight, x) = (Weight::new(device, &case.matrix()?)?, case.activations(device)?);
+pub fn one_bad_token(device: &Device, case: Case, matrix: &Matrix) -> Outcome {
+    let (weight, x) = (Weight::new(device, matrix)?, case.activations(device)?);
     let clean = linear(&x, &weight)?.to_f32()?;
     for bad in [f32::NAN, f32::INFINITY] {
         let mut values = x.to_f32()?;

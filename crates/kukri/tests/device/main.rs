@@ -4,6 +4,7 @@
 //! time, and share the formats and token counts of `case`.
 
 mod accuracy;
+mod anisotropy;
 mod case;
 mod cuda;
 mod determinism;
@@ -26,6 +27,7 @@ type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 fn main() -> ExitCode {
     let mut suite = Suite::new();
     accuracy::register(&mut suite);
+    anisotropy::register(&mut suite);
     cuda::register(&mut suite);
     determinism::register(&mut suite);
     epilogues::register(&mut suite);

@@ -1,0 +1,96 @@
+//! Decides which tokens need their remainder, what rounding to int8 lost, multiplied as well.
+//!
+//! Rounding costs a token 5e-3 of its result on average. Where a few directions hold most of a weight's energy, as in
+//! an embedding table, nothing averages: a token nearly orthogonal to them has a small result but the usual error.
+
+use super::Weight;
+use super::int8::Quantized;
+use super::layout::CHUNK;
+use super::memory::zeroed;
+use super::pool::Turn;
+use super::simd::{LANES, Lanes};
+use crate::Result;
+use std::array::from_fn;
+
+/// A token and its remainder, side by side in a tile.
+pub const LIMBS: usize = 2;
+
+/// The logarithm of a token's error varies by 1/√rank, so from here on the bound of 1e-2 is over 5 deviations away.
+const SAFE_RANK: f64 = 80.0;
+/// The error that a token may have on the sample, which leaves room for the other rows to differ.
+const SAFE_ERROR: f64 = 7e-3;
+/// The panels that stand for the whole weight.
+const SAMPLE_PANELS: usize = 32;
+/// Below this, trying tokens on the sample would cost about as much as it saves.
+const MIN_PANELS_TO_TRY: usize = 8 * SAMPLE_PANELS;
+/// With fewer outputs the bound is on all tokens together, and that does average.
+const MIN_ROWS: usize = 64;
+/// Enough random tokens to estimate a rank near [`SAFE_RANK`] to a tenth.
+const PROBES: usize = 32;
+
+/// Whether the weight's effective rank, (Σσ²)² / Σσ⁴, is too low. Not so if the sample is zero or not finite.
+pub fn is_anisotropic(weight: &Weight, turn: &Turn) -> Result<bool> {
+    if weight.packed.rows < MIN_ROWS {
+        return Ok(false);
+    }
+    let mut tile = zeroed::<Quantized>(weight.packed.columns / CHUNK * PROBES)?;
+    let mut limbs = zeroed::<Quantized>(PROBES * LIMBS)?;
+    for (chunk, out) in tile.chunks_exact_mut(PROBES).enumerate() {
+        let values: [[f32; CHUNK]; PROBES] =
+            from_fn(|probe| from_fn(|column| scramble((chunk * PROBES + probe) * CHUNK + column) as i32 as f32 / 2e9));
+        weight.kernels.quantize(&weight.packed.layout, &values, &mut limbs, LIMBS, true);
+        // Remainders do not meet a group's middle, so weights that merely lean to one side do not count.
+        out.iter_mut().zip(limbs.chunks_exact(LIMBS)).for_each(|(out, limbs)| *out = limbs[1]);
+    }
+
+    // On average, and up to a common factor, a result times itself is Σσ², and times another it is ±√Σσ⁴.
+    let results = multiply_sample(weight, &tile, turn);
+    let energy = results.iter().map(|a| dot(a, a)).sum::<f64>() / PROBES as f64;
+    let pairs = results.iter().enumerate().flat_map(|(index, a)| results[..index].iter().map(|b| dot(a, b).powi(2)));
+    let overlap = pairs.sum::<f64>() / (PROBES * (PROBES - 1) / 2) as f64;
+    Ok(energy * energy < SAFE_RANK * overlap)
+}
+
+/// Drops from a tile the remainders that are not needed, and returns how many limbs each token is left with.
+///
+/// Each token is judged alone, so its result does not depend on its company.
+pub fn prune(weight: &Weight, tile: &mut Vec<Quantized>, tokens: usize, turn: &Turn) -> Vec<usize> {
+    if weight.packed.panel_count() < MIN_PANELS_TO_TRY {
+        return vec![LIMBS; tokens];
+    }
+    let needed = |[result, error]: &[Vec<f32>; LIMBS]| dot(error, error) > SAFE_ERROR.powi(2) * dot(result, result);
+    let results = multiply_sample(weight, tile, turn);
+    let limbs: Vec<_> = results.as_chunks().0.iter().map(|token| if needed(token) { LIMBS } else { 1 }).collect();
+    let mut kept = limbs.iter().flat_map(|&count| (0..LIMBS).map(move |limb| limb < count)).cycle();
+    tile.retain(|_| kept.next() == Some(true));
+    limbs
+}
+
+/// The results of each of a tile's limbs on a fixed sample of rows.
+fn multiply_sample(weight: &Weight, tile: &[Quantized], turn: &Turn) -> Vec<Vec<f32>> {
+    let Weight { packed, kernels, .. } = weight;
+    let (width, count) = (tile.len() / (packed.columns / CHUNK), packed.panel_count().min(SAMPLE_PANELS));
+    let mut sums = vec![Lanes::default(); count * width];
+    turn.for_each_of(sums.chunks_exact_mut(width).enumerate(), |(stretch, sums)| {
+        let [start, end] = [stretch, stretch + 1].map(|stretch| stretch * packed.panel_count() / count);
+        // Even steps could meet the same rows of every attention head.
+        kernels.multiply_int8(packed.panel(start + scramble(stretch) as usize % (end - start)), tile, sums);
+    });
+    (0..width).map(|limb| sums[limb..].iter().step_by(width).flat_map(|sums| sums.0).collect()).collect()
+}
+
+/// In f64, where no square of a finite result overflows.
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    // Independent sums let the loop vectorize.
+    let mut sums = [0.0; LANES];
+    for (a, b) in a.as_chunks::<LANES>().0.iter().zip(b.as_chunks::<LANES>().0) {
+        sums = from_fn(|lane| sums[lane] + f64::from(a[lane]) * f64::from(b[lane]));
+    }
+    sums.iter().sum()
+}
+
+/// Random bits that no release of a library can change: the finalizer of MurmurHash3.
+fn scramble(index: usize) -> u32 {
+    let mix = |bits: u32, shift: u32| bits ^ bits >> shift;
+    mix(mix(mix(index as u32, 16).wrapping_mul(0x85eb_ca6b), 13).wrapping_mul(0xc2b2_ae35), 16)
+}
