@@ -74,10 +74,8 @@ pub fn cuda_source(definition: KernelDefinition, shape: Shape) -> String {
     let supports_features = CppSupportedFeatures { grid_constants: true, clusters: true, ..Default::default() };
     let options = CompilationOptions { supports_features, ..Default::default() };
     let source = CppCompiler::<Cuda>::default().compile(definition, &options).expect("every kernel lowers").source;
-    // CubeCL cannot say how many blocks must be resident.
-    let Shape { threads, resident_blocks, .. } = shape;
-    source
-        .replace(&format!("__launch_bounds__({threads})"), &format!("__launch_bounds__({threads}, {resident_blocks})"))
+    // CubeCL cannot cap the registers.
+    source.replace(&format!("__launch_bounds__({})", shape.threads), &format!("__maxnreg__({})", shape.registers))
 }
 
 pub fn metal_source(definition: KernelDefinition) -> String {

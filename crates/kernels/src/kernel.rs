@@ -27,29 +27,26 @@ pub struct Shape {
     pub threads: u32,
     /// Blocks in a cluster.
     pub cluster: u32,
-    /// Blocks that must fit on one multiprocessor together, which caps the registers.
-    pub resident_blocks: u32,
+    /// The most that a thread may have.
+    pub registers: u32,
     /// Slices that the kernel takes.
     pub buffers: usize,
-    /// The registers that a thread must start with, if its warps trade them.
-    pub traded_registers: Option<u32>,
+    /// Whether its warps trade registers, for which each thread must start with all of `registers`.
+    pub trades_registers: bool,
 }
 
 impl Shape {
-    /// The most registers that a thread can have. Each quarter of a multiprocessor has its own 16,384.
-    pub(crate) fn register_limit(&self) -> u32 {
-        let warps = (self.threads / 32 * self.resident_blocks).div_ceil(4);
-        ((16 << 10) / 32 / warps / 8 * 8).min(255)
-    }
-
-    pub(crate) fn new(name: &'static str, threads: u32) -> Shape {
-        Shape { name, threads, cluster: 1, resident_blocks: 1, buffers: 0, traded_registers: None }
+    /// For `resident` blocks on a multiprocessor, each quarter of which has its own 16,384 registers.
+    pub(crate) fn new(name: &'static str, threads: u32, resident: u32) -> Shape {
+        let warps = (threads / 32 * resident).div_ceil(4);
+        let registers = ((16 << 10) / 32 / warps / 8 * 8).min(255);
+        Shape { name, threads, cluster: 1, registers, buffers: 0, trades_registers: false }
     }
 }
 
 impl Kernel {
     pub fn shape(&self) -> Shape {
-        let over_tiles = |name, buffers| Shape { buffers, ..Shape::new(name, packed::THREADS) };
+        let over_tiles = |name, buffers| Shape { buffers, ..Shape::new(name, packed::THREADS, 1) };
         match self {
             Kernel::Pack(_) => over_tiles("kukri_pack", 3),
             Kernel::Unpack(_) => over_tiles("kukri_unpack", 3),
@@ -58,8 +55,8 @@ impl Kernel {
             Kernel::Streaming(kernel) => kernel.tile.shape(),
             Kernel::Tiled(kernel) => kernel.tile.shape(),
             Kernel::Exact(_) => ExactKernel::shape(),
-            Kernel::ReadCeiling => Shape::new("kukri_read_ceiling", ceilings::THREADS),
-            Kernel::MultiplyCeiling => Shape::new("kukri_multiply_ceiling", ceilings::THREADS),
+            Kernel::ReadCeiling => Shape::new("kukri_read_ceiling", ceilings::THREADS, 1),
+            Kernel::MultiplyCeiling => Shape::new("kukri_multiply_ceiling", ceilings::THREADS, 1),
         }
     }
 

@@ -20,6 +20,11 @@ mod linear;
 mod tensor;
 mod weight;
 
+/// Runs the examples in the manual as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/api.md")]
+struct Manual;
+
 pub use kukri_formats as formats;
 pub use kukri_ops as ops;
 

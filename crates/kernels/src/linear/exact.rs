@@ -26,7 +26,7 @@ pub struct ExactKernel {
 
 impl ExactKernel {
     pub(crate) fn shape() -> Shape {
-        Shape { buffers: 1, resident_blocks: 2, ..Shape::new("kukri_exact", WARPS * 32) }
+        Shape { buffers: 1, ..Shape::new("kukri_exact", WARPS * 32, 2) }
     }
 }
 

@@ -7,6 +7,20 @@ use super::ring::{Ring, remaining};
 use crate::ptx::*;
 use cubecl::prelude::*;
 
+/// A stage of weights: room for `strips` tiles from each of `chunks` chunks.
+#[derive(Clone, Copy, Debug)]
+pub struct WeightStage {
+    pub chunks: u32,
+    pub strips: u32,
+    pub tile_bytes: u32,
+}
+
+impl WeightStage {
+    pub fn bytes(self) -> u32 {
+        self.chunks * self.strips * self.tile_bytes
+    }
+}
+
 #[derive(CubeType)]
 pub struct Fetcher {
     next: Ring,
@@ -28,17 +42,16 @@ impl Fetcher {
         Fetcher { next: ring.rewound(), oldest: ring.rewound(), fetched: 0u32, handover }
     }
 
-    /// Fills the next stage with `strips` tiles from each of up to `slots` chunks. A slot has room for `slot_strips`.
+    /// Fills the next stage with `strips` tiles from each of its chunks that exists.
     pub fn fetch(
         &mut self,
         product: &Product,
         first_strip: u32,
         strips: u32,
         first_chunk: u32,
-        #[comptime] slots: u32,
-        #[comptime] slot_strips: u32,
-        #[comptime] tile_bytes: u32,
+        #[comptime] stage: WeightStage,
     ) {
+        let (slots, slot_strips, tile_bytes) = comptime![(stage.chunks, stage.strips, stage.tile_bytes)];
         let (chunks, bytes) = (remaining(first_chunk, product.chunks, slots), strips * tile_bytes);
         if self.fetched >= product.flying_stages {
             self.oldest.wait_until_full();

@@ -52,12 +52,12 @@ impl Staging {
 
     /// Few registers, so that the block fits beside those of the products before and after it.
     pub(crate) fn shape(self) -> Shape {
-        let resident_blocks = match self.runs {
+        let resident = match self.runs {
             ..=4 if self.aligned => 5,
             ..=8 => 3,
             _ => 2,
         };
-        Shape { resident_blocks, ..Shape::new("kukri_stage", self.warps * 32) }
+        Shape::new("kukri_stage", self.warps * 32, resident)
     }
 
     pub(super) fn scales_tokens(self) -> bool {

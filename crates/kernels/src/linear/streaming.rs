@@ -8,7 +8,7 @@
 
 use super::Product;
 use super::epilogue::{Epilogue, PIECE_TOKENS};
-use super::fetcher::Fetcher;
+use super::fetcher::{Fetcher, WeightStage};
 use super::fragment::{Decoder, Factors, decode, load_factors, load_quarter};
 use super::reduction::{self, Reduction, block_in_split};
 use super::rescale::Rescale;
@@ -59,13 +59,13 @@ pub struct StreamingKernel {
 impl StreamingTile {
     /// The consumers, then a warp that fetches weights and one that fetches activations.
     pub(crate) fn shape(self) -> Shape {
-        Shape { cluster: self.split, resident_blocks: self.resident, ..Shape::new(NAME, (self.warps() + 2) * 32) }
+        Shape { cluster: self.split, ..Shape::new(NAME, (self.warps() + 2) * 32, self.resident) }
     }
 
     /// Whether the sums, the operands and the decoder's state fit without a spill.
     pub(super) fn has_registers(self, decoder: Decoder) -> bool {
         let per_strip = self.pieces * 4 * CHAINS as u32 + decoder.factor_registers() + decoder.quarter_registers();
-        self.warp_strips * per_strip + self.pieces * 8 + 26 <= self.shape().register_limit()
+        self.warp_strips * per_strip + self.pieces * 8 + 26 <= self.shape().registers
     }
 
     pub fn warps(self) -> u32 {
@@ -93,8 +93,8 @@ impl StreamingTile {
         self.slice_warps * CHUNK_BYTES
     }
 
-    pub(super) fn weight_stage_bytes(self, layout: Layout) -> u32 {
-        self.strips() * self.slice_warps * layout.tile_bytes()
+    pub(super) fn weight_stage(self, layout: Layout) -> WeightStage {
+        WeightStage { chunks: self.slice_warps, strips: self.strips(), tile_bytes: layout.tile_bytes() }
     }
 
     fn reduction(self) -> Reduction {
@@ -116,7 +116,7 @@ pub fn streaming(product: &Product, #[comptime] kernel: StreamingKernel) {
     let (tile, layout) = comptime![(kernel.tile, kernel.decoder.layout)];
     let (warps, split) = comptime![(tile.warps(), tile.split)];
     let shared = declare_shared();
-    let (start, weight_bytes) = (shared + comptime![tile.fixed_bytes()], comptime![tile.weight_stage_bytes(layout)]);
+    let (start, weight_bytes) = (shared + comptime![tile.fixed_bytes()], comptime![tile.weight_stage(layout).bytes()]);
     let x_bytes = if comptime![kernel.inline.is_some()] {
         product.chunks * CHUNK_BYTES
     } else {
@@ -148,22 +148,14 @@ pub fn streaming(product: &Product, #[comptime] kernel: StreamingKernel) {
 
 #[cube]
 fn fetch_weights(ring: &Ring, product: &Product, share: &Share, #[comptime] kernel: StreamingKernel) {
-    let (tile, tile_bytes) = comptime![(kernel.tile, kernel.decoder.layout.tile_bytes())];
+    let (tile, stage) = comptime![(kernel.tile, kernel.tile.weight_stage(kernel.decoder.layout))];
     let passes = (share.end_strip - share.first_strip).div_ceil(comptime![tile.strips()]);
     let steps = (product.chunks - share.first_chunk).div_ceil(comptime![tile.slices()]);
     let mut fetcher = Fetcher::new(ring, passes * steps, product);
     for first_strip in range_stepped(share.first_strip, share.end_strip, comptime![tile.strips()]) {
         let strips = remaining(first_strip, share.end_strip, comptime![tile.strips()]);
         for chunk in range_stepped(share.first_chunk, product.chunks, comptime![tile.slices()]) {
-            fetcher.fetch(
-                product,
-                first_strip,
-                strips,
-                chunk,
-                comptime![tile.slice_warps],
-                comptime![tile.strips()],
-                tile_bytes,
-            );
+            fetcher.fetch(product, first_strip, strips, chunk, stage);
         }
     }
 }

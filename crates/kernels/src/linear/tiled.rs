@@ -6,7 +6,7 @@
 
 use super::Product;
 use super::epilogue::{Epilogue, PIECE_TOKENS};
-use super::fetcher::Fetcher;
+use super::fetcher::{Fetcher, WeightStage};
 use super::fragment::{Decoder, Factors, Quarter, decode, load_factors, load_quarter};
 use super::reduction::{self, Reduction, block_in_split};
 use super::rescale::Rescale;
@@ -37,8 +37,8 @@ pub struct Tile {
     pub sharers: u32,
     /// Blocks that take different slices of K.
     pub split: u32,
-    /// Blocks that fit on a multiprocessor.
-    pub resident: u32,
+    /// What each thread starts with.
+    pub registers: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -53,17 +53,27 @@ pub struct TiledKernel {
 impl Tile {
     /// The consumers, then the producers' warpgroup, which gives them most of its registers.
     pub(crate) fn shape(self) -> Shape {
-        let threads = (self.groups() + 1) * 128;
-        let shape = Shape { cluster: self.cluster(), resident_blocks: self.resident, ..Shape::new(NAME, threads) };
-        Shape { traded_registers: Some(shape.register_limit()), ..shape }
+        Shape { cluster: self.cluster(), registers: self.registers, trades_registers: true, ..self.plain_shape(1) }
     }
 
-    /// Whether two batches of fragments and the decoder's state fit beside the sums; if not, the wgmmas serialize.
-    pub(super) fn has_registers(self, decoder: Decoder) -> bool {
-        let decoding = 32 + self.slabs * decoder.factor_registers() + 2 * decoder.quarter_registers();
-        // The assembler also wants one wgmma's operands within the registers that a thread starts with.
-        self.accumulators() + decoding + 36 <= self.consumer_registers()
-            && self.tokens / 2 + 26 <= self.shape().register_limit()
+    fn plain_shape(self, resident: u32) -> Shape {
+        Shape::new(NAME, (self.groups() + 1) * 128, resident)
+    }
+
+    /// The tile with its registers set, if `resident` blocks can have enough; too few serialize the wgmmas.
+    ///
+    /// A `sparing` one takes little more than it needs, which leaves room for another kernel's block.
+    pub(super) fn with_registers(self, decoder: Decoder, resident: u32, sparing: bool) -> Option<Tile> {
+        // Two batches of fragments, the decoder's state, and what the assembler was seen to need for the rest.
+        let needed =
+            self.accumulators() + 32 + self.slabs * decoder.factor_registers() + 2 * decoder.quarter_registers() + 36;
+        // It also wants one wgmma's operands within the registers that a thread starts with.
+        let suffices = |tile: &Tile, spare: u32| {
+            needed + spare <= tile.consumer_registers() && self.tokens / 2 + 26 <= tile.registers
+        };
+        let most = Tile { registers: self.plain_shape(resident).registers, ..self };
+        let mut fewer = (64..most.registers).step_by(8).map(|registers| Tile { registers, ..self });
+        fewer.find(|tile| sparing && suffices(tile, 8)).or(suffices(&most, 0).then_some(most))
     }
 
     pub fn cluster(self) -> u32 {
@@ -93,15 +103,15 @@ impl Tile {
     }
 
     fn consumer_registers(self) -> u32 {
-        (self.shape().register_limit() * (self.groups() + 1) - PRODUCER_REGISTERS) / self.groups() / 8 * 8
+        (self.registers * (self.groups() + 1) - PRODUCER_REGISTERS) / self.groups() / 8 * 8
     }
 
     fn accumulators(self) -> u32 {
         self.slabs * self.tokens / 2
     }
 
-    pub(super) fn weight_stage_bytes(self, layout: Layout) -> u32 {
-        self.strips() * self.slice_groups * layout.tile_bytes()
+    pub(super) fn weight_stage(self, layout: Layout) -> WeightStage {
+        WeightStage { chunks: self.slice_groups, strips: self.strips(), tile_bytes: layout.tile_bytes() }
     }
 
     pub(super) fn activation_stage_bytes(self) -> u32 {
@@ -195,7 +205,7 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
     let warps = comptime![tile.warps()];
     declare_accumulators(comptime![tile.accumulators()]);
     let shared = declare_shared();
-    let (x_bytes, weight_bytes) = comptime![(tile.activation_stage_bytes(), tile.weight_stage_bytes(layout))];
+    let (x_bytes, weight_bytes) = comptime![(tile.activation_stage_bytes(), tile.weight_stage(layout).bytes())];
     let mut activations = Ring::new(shared, shared + BARRIER_BYTES, x_bytes, product.activation_stages);
     let mut weights = Ring::new(shared + SECOND_RING_BARRIERS, activations.end(), weight_bytes, product.weight_stages);
     activations.initialize(1u32, comptime![warps * tile.sharers]);
@@ -236,22 +246,13 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
 
 #[cube]
 fn fetch_weights(ring: &Ring, product: &Product, schedule: &Schedule, #[comptime] kernel: TiledKernel) {
-    let (tile, tile_bytes) = comptime![(kernel.tile, kernel.decoder.layout.tile_bytes())];
+    let (tile, stage) = comptime![(kernel.tile, kernel.tile.weight_stage(kernel.decoder.layout))];
     let turns = (schedule.turns - schedule.first_turn).div_ceil(schedule.turn_step);
     let mut fetcher = Fetcher::new(ring, turns * schedule.steps, product);
     for turn in range_stepped(schedule.first_turn, schedule.turns, schedule.turn_step) {
         let corner = schedule.corner(turn, product, tile);
         for step in schedule.first_step..schedule.first_step + schedule.steps {
-            let slices = comptime![tile.slice_groups];
-            fetcher.fetch(
-                product,
-                corner.strip,
-                corner.strips,
-                step * slices,
-                slices,
-                comptime![tile.strips()],
-                tile_bytes,
-            );
+            fetcher.fetch(product, corner.strip, corner.strips, step * comptime![stage.chunks], stage);
         }
     }
 }

@@ -159,8 +159,8 @@ impl Context {
             // Warps that trade registers would wait for ever for ones that the block never had.
             let count = FunctionAttribute::CU_FUNC_ATTRIBUTE_NUM_REGS;
             let registers = query("loading a kernel", |out| sys::cuFuncGetAttribute(out, count, function))? as u32;
-            if let Some(expected) = shape.traded_registers.filter(|&expected| expected != registers) {
-                let cause = format!("it got {registers} registers, not {expected}");
+            if shape.trades_registers && registers != shape.registers {
+                let cause = format!("it got {registers} registers, not {}", shape.registers);
                 return Err(Error::Compile { kernel: shape.name, cause });
             }
             Ok(Handle(function))

@@ -25,7 +25,11 @@ fn main() -> ExitCode {
 
 fn flawless(kernel: &Kernel) -> Result<(), Failed> {
     let compiled = cuda::compile(kernel, Some(&Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels")))?;
-    let fault = match (compiled.flaw(), compiled.registers(), kernel.shape().traded_registers) {
+    let fault = match (
+        compiled.flaw(),
+        compiled.registers(),
+        kernel.shape().trades_registers.then_some(kernel.shape().registers),
+    ) {
         (Some(flaw), ..) => flaw.to_owned(),
         (_, None, _) => format!("the report names no registers: {:?}", compiled.log),
         (_, Some(actual), Some(traded)) if actual != traded => format!("it got {actual} registers, not {traded}"),

@@ -22,6 +22,8 @@ const HALF_OCCUPANCY_BYTES: u64 = 160 << 10;
 
 /// The most warps that multiply in a streaming block: with its two producers, 64 registers each in half a multiprocessor.
 const MAX_WARPS: u32 = 14;
+/// Two blocks of one warpgroup and its producers leave a staging block enough, if each thread has at most this many.
+const SPARING_REGISTERS: u32 = 96;
 /// The token counts that the tiled kernel is compiled for.
 const TILE_TOKENS: [u32; 12] = [24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256];
 
@@ -58,12 +60,11 @@ struct Stages {
 
 impl Stages {
     /// A pipeline of one part and no blocks, whose rings reach about equally far along K.
-    fn fit(&self, occupancy: Occupancy, gpu: &Gpu) -> Option<Pipeline> {
+    fn fit(&self, occupancy: Occupancy, staged: bool, gpu: &Gpu) -> Option<Pipeline> {
         let Stages { fixed_bytes, weight_bytes, activation_bytes, ratio, fewest_activation_stages, steps } = *self;
-        let halved = occupancy != Occupancy::Whole;
-        // Two blocks leave room for a third that stages activations.
-        let shared_bytes =
-            if halved { gpu.shared_bytes / 2 - RESERVED_BYTES } else { gpu.shared_bytes } - RESERVED_BYTES;
+        // The block that stages activations must fit beside the products' blocks.
+        let staging_bytes = if staged { 2 * RESERVED_BYTES } else { 0 };
+        let shared_bytes = (gpu.shared_bytes - staging_bytes) / occupancy.resident() - RESERVED_BYTES;
         let room = shared_bytes.checked_sub(fixed_bytes)?;
         let even = (room / (weight_bytes + activation_bytes * ratio)).clamp(2, MAX_STAGES);
         // A block that loads ahead need not wait for DRAM at all, if its weights fit.
@@ -140,14 +141,18 @@ impl Problem {
                 let token_bytes = self.stages_inline().then(|| self.chunks() * CHUNK_BYTES);
                 let stages = Stages {
                     fixed_bytes: tile.fixed_bytes() + token_bytes.unwrap_or(0),
-                    weight_bytes: tile.weight_stage_bytes(self.layout),
+                    weight_bytes: tile.weight_stage(self.layout).bytes(),
                     activation_bytes: if token_bytes.is_some() { 0 } else { tile.activation_stage_bytes(self.m) },
                     ratio: 1,
                     fewest_activation_stages: if token_bytes.is_some() { 1 } else { 2 },
                     steps: u64::from(strips.div_ceil(tile.strips())) * u64::from(self.chunks().div_ceil(tile.slices())),
                 };
                 let dealt = |pipeline| Pipeline { blocks: row_parts * split, row_parts, ..pipeline };
-                plans.extend(stages.fit(occupancy, gpu).map(|pipeline| Plan::Streaming(tile, dealt(pipeline))));
+                plans.extend(
+                    stages
+                        .fit(occupancy, self.stages_apart(), gpu)
+                        .map(|pipeline| Plan::Streaming(tile, dealt(pipeline))),
+                );
             }
         }
     }
@@ -171,7 +176,8 @@ impl Problem {
             for &(row_groups, slabs, slice_groups) in warpgroups {
                 // A stage of activations is up to 32 KiB for a whole multiprocessor.
                 let stage_boxes = 1 << (256 / resident / slice_groups / tokens).clamp(1, 4).ilog2();
-                let tile = Tile { tokens, row_groups, slabs, slice_groups, stage_boxes, sharers: 1, split, resident };
+                let tile =
+                    Tile { tokens, row_groups, slabs, slice_groups, stage_boxes, sharers: 1, split, registers: 0 };
                 tiles.push(tile);
                 // Multicast saves power, which is what limits a product with many tokens.
                 if tile.slices() == 1 && tokens >= 128 && occupancy == Occupancy::Whole {
@@ -179,8 +185,11 @@ impl Problem {
                 }
             }
         }
-        tiles.retain(|tile| tile.slices() <= self.chunks() && tile.has_registers(self.decoder()));
-        tiles
+        tiles.retain(|tile| tile.slices() <= self.chunks());
+        let staged = self.stages_apart();
+        let tiles = tiles.iter().filter_map(|tile| tile.with_registers(self.decoder(), resident, staged));
+        // A staging block that takes the place of one of the next product's makes two of those share a multiprocessor.
+        tiles.filter(|tile| !staged || occupancy != Occupancy::Half || tile.registers <= SPARING_REGISTERS).collect()
     }
 
     fn add_tiled(&self, plans: &mut Vec<Plan>, tile: Tile, occupancy: Occupancy, gpu: &Gpu) {
@@ -194,14 +203,14 @@ impl Problem {
         }
         let stages = Stages {
             fixed_bytes: BARRIER_BYTES,
-            weight_bytes: tile.weight_stage_bytes(self.layout),
+            weight_bytes: tile.weight_stage(self.layout).bytes(),
             activation_bytes: tile.activation_stage_bytes(),
             ratio: 4 / tile.stage_boxes,
             // A stage is released only once the next one is in use.
             fewest_activation_stages: 3,
             steps: turns.div_ceil(slots.into()) * u64::from(self.chunks().div_ceil(tile.slices())),
         };
-        let Some(pipeline) = stages.fit(occupancy, gpu) else { return };
+        let Some(pipeline) = stages.fit(occupancy, self.stages_apart(), gpu) else { return };
         if BARRIER_BYTES + tile.reduction().shared_bytes() > pipeline.shared_bytes {
             return;
         }

@@ -1,12 +1,12 @@
 //! How long a plan takes, in microseconds, between products like itself.
 //!
 //! The weights' trip from DRAM and the busiest multiprocessor's work overlap, so the estimate is a smooth maximum
-//! of the two. The constants are least-squares fits to the output of the `sweep_plans` example on an H100.
+//! of the two. The constants are fitted to the output of the `sweep_plans` example on an H100, to rank plans
+//! rather than to predict times, and leave out the staging kernel.
 
 use super::{Gpu, Occupancy, Plan, Problem};
 use crate::linear::epilogue::PIECE_TOKENS;
 use crate::packed::CHUNK;
-use kukri_formats::DType;
 
 /// Times are in nanoseconds. A triple is for [`Occupancy::Whole`], `Halves` and `Half`.
 struct Costs {
@@ -36,6 +36,8 @@ struct Costs {
     cluster: f64,
     /// Each byte of a first stage that could not be loaded ahead.
     first_byte: f64,
+    /// Each byte of a first stage of activations.
+    first_activation_byte: f64,
     /// Going to DRAM at all, in a block that loaded ahead.
     late_weights: f64,
     /// The slowdown when some multiprocessors have no block and so take two of the next product's.
@@ -47,54 +49,56 @@ struct Costs {
 }
 
 const STREAMING: Costs = Costs {
-    bytes_per_nanosecond: 3280.0,
-    l2_share: 0.0342,
-    queueing: 0.0563,
-    gap: [2060.0, 1370.0, 32.1],
-    overhead: [2660.0, 2450.0, 1820.0],
-    instruction: 0.669,
-    tile: 38.6,
-    piece: 35.2,
-    alone: 1.27,
-    weight_latency: 0.0,
-    activation_latency: 883.0,
-    store: 53.7,
-    reduce: 3.79,
-    cluster: 233.0,
-    first_byte: 0.00658,
-    late_weights: 301.0,
-    doubling: 0.375,
+    bytes_per_nanosecond: 3150.0,
+    l2_share: 0.0571,
+    queueing: 0.0514,
+    gap: [972.0, 173.0, 307.0],
+    overhead: [2240.0, 2100.0, 1570.0],
+    instruction: 0.584,
+    tile: 49.7,
+    piece: 39.5,
+    alone: 1.14,
+    weight_latency: 356.0,
+    activation_latency: 0.0,
+    store: 19.6,
+    reduce: 7.5,
+    cluster: 101.0,
+    first_byte: 0.0316,
+    first_activation_byte: 0.00886,
+    late_weights: 736.0,
+    doubling: 0.655,
     l2_byte: 0.0,
-    crowding: 1250.0,
+    crowding: 1140.0,
 };
 
 const TILED: Costs = Costs {
-    bytes_per_nanosecond: 3180.0,
-    l2_share: 0.0211,
-    queueing: 0.0855,
-    gap: [2630.0, 2090.0, 2000.0],
-    overhead: [1200.0, 1450.0, 679.0],
-    instruction: 0.633,
-    tile: 132.0,
-    piece: 36.3,
-    alone: 1.63,
-    weight_latency: 770.0,
-    activation_latency: 406.0,
-    store: 8.74,
-    reduce: 17.5,
-    cluster: 443.0,
-    first_byte: 0.0123,
+    bytes_per_nanosecond: 3090.0,
+    l2_share: 0.0643,
+    queueing: 0.0751,
+    gap: [2130.0, 2080.0, 1050.0],
+    overhead: [1650.0, 1620.0, 956.0],
+    instruction: 0.559,
+    tile: 158.0,
+    piece: 34.5,
+    alone: 1.51,
+    weight_latency: 510.0,
+    activation_latency: 492.0,
+    store: 13.9,
+    reduce: 17.3,
+    cluster: 448.0,
+    first_byte: 0.0,
+    first_activation_byte: 0.0,
     late_weights: 0.0,
-    doubling: 0.411,
-    l2_byte: 1.01e-05,
-    crowding: 1120.0,
+    doubling: 0.444,
+    l2_byte: 1.7e-06,
+    crowding: 54.0,
 };
 
 /// How long one instruction of the decoder delays a running wgmma.
-const DECODE_INTERFERENCE: f64 = 0.242;
+const DECODE_INTERFERENCE: f64 = 0.24;
 
 /// The share of an idle warpgroup's time that is saved; the others overlap less.
-const NARROW_SAVING: f64 = 0.7;
+const NARROW_SAVING: f64 = 0.8;
 /// One trip to L2 and back.
 const L2_TRIP: f64 = 300.0;
 
@@ -173,12 +177,20 @@ impl Problem {
             true => 0.0,
             false => costs.first_byte * stage_bytes,
         };
+        let first_activations = costs.first_activation_byte * in_block * real(work.tokens * CHUNK * 2) * working;
         let cluster = costs.cluster * real(work.split * work.sharers).log2();
         let inline = if let Plan::Streaming(tile, _) = *plan { self.inline_staging(tile, true) } else { None };
         let staging = inline.map_or(0.0, |staging| real(staging.later_trips(self.k)) * L2_TRIP);
-        let compute = costs.overhead[mode] + staging + start + steps + epilogue + cluster + costs.l2_byte * l2_bytes;
+        let compute = costs.overhead[mode]
+            + staging
+            + start
+            + first_activations
+            + steps
+            + epilogue
+            + cluster
+            + costs.l2_byte * l2_bytes;
 
-        let staged_beside = self.x == DType::F32 && !self.stages_inline() && pipeline.occupancy == Occupancy::Half;
+        let staged_beside = self.stages_apart() && pipeline.occupancy == Occupancy::Half;
         let crowding = if staged_beside { costs.crowding * plan.crowding() } else { 0.0 };
         (smooth_max(memory, compute) + crowding) / 1e3
     }

@@ -108,8 +108,13 @@ impl Problem {
         self.m == 1 && self.x == DType::F32 && self.k <= INLINE_COLUMNS && self.precision == Precision::Fast
     }
 
+    /// Whether a kernel that stages f32 runs between this product and the one before.
+    fn stages_apart(&self) -> bool {
+        self.x == DType::F32 && !self.stages_inline()
+    }
+
     pub(super) fn inline_staging(&self, tile: StreamingTile, aligned: bool) -> Option<Staging> {
-        self.stages_inline().then(|| Staging::inline(aligned, self.k, tile.warps(), tile.shape().register_limit()))
+        self.stages_inline().then(|| Staging::inline(aligned, self.k, tile.warps(), tile.shape().registers))
     }
 
     /// The candidate with the lowest estimated time.
