@@ -84,16 +84,16 @@ pub fn sync_first_warps(#[comptime] warps: u32) {
     gpu_asm!("bar.sync 1, {threads};");
 }
 
-/// A barrier among the cluster's live threads that orders no memory but barrier initialization.
+/// Arrives at a barrier among the cluster's live threads, after this thread's accesses have landed if `ordered`.
 #[cube]
-pub fn sync_cluster() {
-    gpu_asm!("barrier.cluster.arrive.relaxed; barrier.cluster.wait;");
+pub fn cluster_arrive(#[comptime] ordered: bool) {
+    let order = comptime![if ordered { "release" } else { "relaxed" }];
+    gpu_asm!("barrier.cluster.arrive.{order};");
 }
 
-/// The same, once every access that its threads made has landed.
 #[cube]
-pub fn sync_cluster_ordered() {
-    gpu_asm!("barrier.cluster.arrive; barrier.cluster.wait;");
+pub fn cluster_wait() {
+    gpu_asm!("barrier.cluster.wait;");
 }
 
 #[cube]

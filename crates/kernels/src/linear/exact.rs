@@ -14,8 +14,7 @@ use kukri_formats::DType;
 
 const WARPS: u32 = 8;
 const TOKENS: usize = PIECE_TOKENS as usize;
-pub(super) const REDUCTION: Reduction =
-    Reduction { strips: 1, pieces: 1, slices: WARPS, blocks: 1, rank_step: 1, warps: WARPS };
+pub(super) const REDUCTION: Reduction = Reduction { strips: 1, pieces: 1, slices: WARPS, blocks: 1, warps: WARPS };
 
 /// Reads activations that were staged as f32, padded to whole chunks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

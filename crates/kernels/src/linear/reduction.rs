@@ -17,10 +17,8 @@ pub struct Reduction {
     /// Pieces in a strip.
     pub pieces: u32,
     pub slices: u32,
-    /// Blocks that share the strips.
+    /// Blocks that share the strips: the cluster, if more than one.
     pub blocks: u32,
-    /// The distance between their ranks in the cluster.
-    pub rank_step: u32,
     /// Warps of a block that take part; they come first.
     pub warps: u32,
 }
@@ -39,7 +37,7 @@ impl Reduction {
 /// This block's place among those that share its strips.
 #[cube]
 pub fn block_in_split(#[comptime] reduction: Reduction) -> u32 {
-    CUBE_POS_X / comptime![reduction.rank_step] % comptime![reduction.blocks]
+    CUBE_POS_X % comptime![reduction.blocks]
 }
 
 #[cube]
@@ -60,17 +58,17 @@ pub fn initialize(shared: u32, #[comptime] reduction: Reduction) {
 /// Sends one slice of a strip. Every slice of every strip must be sent, even past the matrix's edge.
 #[cube]
 pub fn send(shared: u32, sums: &Sequence<F32x4>, strip: u32, slice: u32, #[comptime] reduction: Reduction) {
-    let (blocks, rank_step) = comptime![(reduction.blocks, reduction.rank_step)];
+    let blocks = comptime![reduction.blocks];
     let slot = shared
         + BARRIER_BYTES
         + strip / blocks * comptime![reduction.strip_bytes()]
         + slice * PIECE_BYTES
         + lane_index() * 16;
-    let owner = strip % blocks * rank_step + CUBE_POS_X % rank_step;
+    let owner = strip % blocks;
     let (pieces, stride) = comptime![(reduction.pieces as usize, reduction.slices * PIECE_BYTES)];
     let mut is_own = true;
     if comptime![blocks > 1] {
-        is_own = strip % blocks == block_in_split(reduction);
+        is_own = owner == block_in_split(reduction);
         if !is_own {
             let (slot, barrier) = (in_block(slot, owner), in_block(shared + REDUCTION_BARRIER, owner));
             #[unroll]

@@ -32,9 +32,13 @@ impl Ring {
 
     /// Sets how many arrivals fill and empty a stage. Every thread calls it, before [`publish_barriers`].
     pub fn initialize(&self, fillers: u32, emptiers: u32) {
-        if UNIT_POS < self.stages {
-            barrier_init(self.barriers + UNIT_POS * 16, fillers);
-            barrier_init(self.barriers + UNIT_POS * 16 + 8, emptiers);
+        // The lanes of a warp would initialize one after another, so the stages are dealt to warps.
+        let warp = warp_index();
+        if elect() {
+            for stage in range_stepped(warp, self.stages, CUBE_DIM / 32) {
+                barrier_init(self.barriers + stage * 16, fillers);
+                barrier_init(self.barriers + stage * 16 + 8, emptiers);
+            }
         }
     }
 
@@ -98,12 +102,9 @@ pub fn part_start(index: u32, parts: u32, items: u32) -> u32 {
     index * (items / parts) + min(index, items % parts)
 }
 
-/// Waits until every barrier of the cluster is initialized.
+/// Waits until the block's barriers are initialized. Other blocks may use them after a barrier of the cluster.
 #[cube]
-pub fn publish_barriers(#[comptime] cluster: u32) {
+pub fn publish_barriers() {
     fence_barrier_init();
     sync_cube();
-    if comptime![cluster > 1] {
-        sync_cluster();
-    }
 }

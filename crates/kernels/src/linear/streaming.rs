@@ -99,7 +99,7 @@ impl StreamingTile {
 
     fn reduction(self) -> Reduction {
         let (strips, slices, warps) = (self.strips(), self.slices(), self.warps());
-        Reduction { strips, pieces: self.pieces, slices, blocks: self.split, rank_step: 1, warps }
+        Reduction { strips, pieces: self.pieces, slices, blocks: self.split, warps }
     }
 }
 
@@ -127,13 +127,13 @@ pub fn streaming(product: &Product, #[comptime] kernel: StreamingKernel) {
     weights.initialize(1u32, warps);
     activations.initialize(1u32, warps);
     reduction::initialize(shared, comptime![tile.reduction()]);
-    publish_barriers(split);
-
     let share = Share {
         first_strip: part_start(CUBE_POS_X / split, product.row_parts, product.strips),
         end_strip: part_start(CUBE_POS_X / split + 1, product.row_parts, product.strips),
         first_chunk: block_in_split(comptime![tile.reduction()]) * comptime![tile.slice_warps],
     };
+    publish_barriers();
+
     let warp = warp_index();
     if warp == warps {
         if elect() {
@@ -210,6 +210,10 @@ fn consume(
         for i in 0..count {
             sums[i] = F32x4::new(0f32);
         }
+        // The other blocks' barriers are needed only for the reduction, so the wait for them comes late.
+        if comptime![tile.split > 1] {
+            cluster_arrive(false);
+        }
         for chunk in range_stepped(share.first_chunk, product.chunks, comptime![tile.slices()]) {
             weights.wait_until_full();
             let mut operands = activations.data();
@@ -227,6 +231,9 @@ fn consume(
             }
         }
 
+        if comptime![tile.split > 1] {
+            cluster_wait();
+        }
         #[unroll]
         for index in 0..comptime![tile.warp_strips as usize] {
             let mut totals = Sequence::<F32x4>::new();

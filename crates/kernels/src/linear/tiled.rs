@@ -33,7 +33,7 @@ pub struct Tile {
     pub slice_groups: u32,
     /// Boxes of 64 columns for each of those in a stage of activations: 1, 2 or 4.
     pub stage_boxes: u32,
-    /// Blocks with different rows that load the same activations once, by multicast.
+    /// Blocks with different rows that load the same activations once, by multicast. They do not slice K.
     pub sharers: u32,
     /// Blocks that take different slices of K.
     pub split: u32,
@@ -125,7 +125,7 @@ impl Tile {
     /// Its pieces reuse the rings' memory.
     pub(super) fn reduction(self) -> Reduction {
         let (strips, pieces, warps) = (self.strips(), self.tokens / PIECE_TOKENS, self.warps());
-        Reduction { strips, pieces, slices: self.slices(), blocks: self.split, rank_step: self.sharers, warps }
+        Reduction { strips, pieces, slices: self.slices(), blocks: self.split, warps }
     }
 }
 
@@ -211,9 +211,13 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
     activations.initialize(1u32, comptime![warps * tile.sharers]);
     weights.initialize(1u32, warps);
     reduction::initialize(shared, comptime![tile.reduction()]);
-    publish_barriers(comptime![tile.cluster()]);
-
     let schedule = Schedule::new(product, tile);
+    publish_barriers();
+    if comptime![tile.sharers > 1] {
+        cluster_arrive(false);
+        cluster_wait();
+    }
+
     let warp = warp_index();
     if warp >= warps {
         release_registers(comptime![PRODUCER_REGISTERS]);
@@ -237,9 +241,10 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
                 stand_by(&mut weights, &mut activations, &schedule, tile);
             }
         }
-        if comptime![tile.sharers > 1 && tile.split == 1] {
+        if comptime![tile.sharers > 1] {
             // A block's barriers must outlive its partners' arrivals on them.
-            sync_cluster_ordered();
+            cluster_arrive(true);
+            cluster_wait();
         }
     }
 }
@@ -257,12 +262,6 @@ fn fetch_weights(ring: &Ring, product: &Product, schedule: &Schedule, #[comptime
     }
 }
 
-/// The rank of the first block that shares this one's activations.
-#[cube]
-fn first_sharer(#[comptime] tile: Tile) -> u32 {
-    block_in_split(comptime![tile.reduction()]) * comptime![tile.sharers]
-}
-
 /// Each sharer loads its part of the tokens for all. The copy engine writes zeros past M and K.
 #[cube]
 fn fetch_activations(ring: &mut Ring, product: &Product, schedule: &Schedule, #[comptime] tile: Tile) {
@@ -270,7 +269,7 @@ fn fetch_activations(ring: &mut Ring, product: &Product, schedule: &Schedule, #[
     let (slices, stages) = comptime![(tile.slice_groups, 4 / boxes)];
     let map = tensor_map_parameter(NAME);
     let own_token = CUBE_POS_X % sharers * comptime![tile.tokens / sharers];
-    let mask = comptime![(1u32 << sharers) - 1].runtime() << first_sharer(tile);
+    let mask = comptime![(1u32 << sharers) - 1];
     wait_for_previous_kernel();
     for turn in range_stepped(schedule.first_turn, schedule.turns, schedule.turn_step) {
         let token = schedule.corner(turn, product, tile).token + own_token;
@@ -294,7 +293,7 @@ fn fetch_activations(ring: &mut Ring, product: &Product, schedule: &Schedule, #[
 fn release_activations(empty_barrier: u32, exists: bool, #[comptime] tile: Tile) {
     if exists && lane_index() < comptime![tile.sharers] {
         if comptime![tile.sharers > 1] {
-            barrier_arrive_remote(in_block(empty_barrier, first_sharer(tile) + lane_index()));
+            barrier_arrive_remote(in_block(empty_barrier, lane_index()));
         } else {
             barrier_arrive(empty_barrier);
         }
@@ -391,9 +390,10 @@ fn finish(
 ) {
     let (tile, epilogue, reduction) = comptime![(kernel.tile, kernel.epilogue, kernel.tile.reduction())];
     let (slices, row_warps) = comptime![(tile.slice_groups, tile.row_groups * 4)];
-    // No warp may still be reading the rings that the pieces overwrite.
+    // No warp may still be reading the rings that the pieces overwrite, and their barriers must exist.
     if comptime![tile.split > 1] {
-        sync_cluster();
+        cluster_arrive(false);
+        cluster_wait();
     } else if comptime![slices > 1] {
         sync_first_warps(comptime![tile.warps()]);
     }

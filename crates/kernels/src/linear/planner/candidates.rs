@@ -24,6 +24,8 @@ const HALF_OCCUPANCY_BYTES: u64 = 160 << 10;
 const MAX_WARPS: u32 = 14;
 /// Two blocks of one warpgroup and its producers leave a staging block enough, if each thread has at most this many.
 const SPARING_REGISTERS: u32 = 96;
+/// Multicast costs time and saves power, which is what limits a product with this many tokens.
+const MULTICAST_TOKENS: u32 = 256;
 /// The token counts that the tiled kernel is compiled for.
 const TILE_TOKENS: [u32; 12] = [24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256];
 
@@ -179,8 +181,7 @@ impl Problem {
                 let tile =
                     Tile { tokens, row_groups, slabs, slice_groups, stage_boxes, sharers: 1, split, registers: 0 };
                 tiles.push(tile);
-                // Multicast saves power, which is what limits a product with many tokens.
-                if tile.slices() == 1 && tokens >= 128 && occupancy == Occupancy::Whole {
+                if tile.slices() == 1 && self.m >= MULTICAST_TOKENS && tokens >= 128 && occupancy == Occupancy::Whole {
                     tiles.push(Tile { sharers: 2, ..tile });
                 }
             }
