@@ -14,8 +14,6 @@ use kukri_ops::Activation;
 
 /// Tokens in a piece.
 pub const PIECE_TOKENS: u32 = 8;
-/// Pieces whose inputs are loaded before any is stored, since no load may pass a store that could alias it.
-const BATCH_PIECES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Epilogue {
@@ -25,6 +23,13 @@ pub struct Epilogue {
     pub activation: Option<Activation>,
     /// N is even, and two neighbouring outputs, or residuals, make one aligned access.
     pub paired: bool,
+}
+
+impl Epilogue {
+    /// The pieces whose residuals fill 16 registers. They load before any store, since no load may pass one.
+    fn batch_pieces(self) -> usize {
+        if self.paired && self.residual != Some(DType::F32) { 8 } else { 4 }
+    }
 }
 
 arguments! {
@@ -65,9 +70,9 @@ impl Output {
         }
         let count = pieces.len();
         #[unroll]
-        for batch in 0..comptime![count.div_ceil(BATCH_PIECES)] {
-            let first = comptime![batch * BATCH_PIECES];
-            let tokens = comptime![(count - first).min(BATCH_PIECES) * 2];
+        for batch in 0..comptime![count.div_ceil(epilogue.batch_pieces())] {
+            let first = comptime![batch * epilogue.batch_pieces()];
+            let tokens = comptime![(count - first).min(epilogue.batch_pieces()) * 2];
             let mut residuals = Sequence::<f32>::new();
             #[unroll]
             for i in 0..comptime![if epilogue.residual.is_some() { tokens } else { 0 }] {

@@ -1,4 +1,4 @@
-//! The thread that streams a block's weights, and decides when the next kernel may start to stream its own.
+//! The thread that streams a block's weights.
 //!
 //! Weights never change once packed, so it does not wait for the previous kernel.
 
@@ -27,19 +27,12 @@ pub struct Fetcher {
     /// The oldest stage that may still be on its way.
     oldest: Ring,
     fetched: u32,
-    /// The fetch at which the next kernel is let in.
-    handover: u32,
 }
 
 #[cube]
 impl Fetcher {
-    /// For a block that will fill `stages` stages in all.
-    pub fn new(ring: &Ring, stages: u32, product: &Product) -> Fetcher {
-        if stages == 0 {
-            launch_dependents();
-        }
-        let handover = stages - min(stages, product.lead_stages);
-        Fetcher { next: ring.rewound(), oldest: ring.rewound(), fetched: 0u32, handover }
+    pub fn new(ring: &Ring) -> Fetcher {
+        Fetcher { next: ring.rewound(), oldest: ring.rewound(), fetched: 0u32 }
     }
 
     /// Fills the next stage with `strips` tiles from each of its chunks that exists.
@@ -58,9 +51,6 @@ impl Fetcher {
             self.oldest.advance();
         }
         self.next.wait_until_empty();
-        if self.fetched == self.handover {
-            launch_dependents();
-        }
         barrier_expect(self.next.full_barrier(), chunks * bytes);
         #[unroll]
         for slot in 0..slots {

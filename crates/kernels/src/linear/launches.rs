@@ -121,7 +121,6 @@ impl Call {
                 weight_stages: pipeline.weight_stages,
                 activation_stages: pipeline.activation_stages,
                 flying_stages: pipeline.flying_stages,
-                lead_stages: pipeline.lead_stages,
                 ..product
             };
             let tensor_map = (!self.problem().stages_inline()).then_some(map);

@@ -48,6 +48,5 @@ arguments! {
         pub weight_stages: u32,
         pub activation_stages: u32,
         pub flying_stages: u32,
-        pub lead_stages: u32,
             }
 }

@@ -115,6 +115,7 @@ struct Share {
 pub fn streaming(product: &Product, #[comptime] kernel: StreamingKernel) {
     let (tile, layout) = comptime![(kernel.tile, kernel.decoder.layout)];
     let (warps, split) = comptime![(tile.warps(), tile.split)];
+    launch_dependents();
     let shared = declare_shared();
     let (start, weight_bytes) = (shared + comptime![tile.fixed_bytes()], comptime![tile.weight_stage(layout).bytes()]);
     let x_bytes = if comptime![kernel.inline.is_some()] {
@@ -149,9 +150,7 @@ pub fn streaming(product: &Product, #[comptime] kernel: StreamingKernel) {
 #[cube]
 fn fetch_weights(ring: &Ring, product: &Product, share: &Share, #[comptime] kernel: StreamingKernel) {
     let (tile, stage) = comptime![(kernel.tile, kernel.tile.weight_stage(kernel.decoder.layout))];
-    let passes = (share.end_strip - share.first_strip).div_ceil(comptime![tile.strips()]);
-    let steps = (product.chunks - share.first_chunk).div_ceil(comptime![tile.slices()]);
-    let mut fetcher = Fetcher::new(ring, passes * steps, product);
+    let mut fetcher = Fetcher::new(ring);
     for first_strip in range_stepped(share.first_strip, share.end_strip, comptime![tile.strips()]) {
         let strips = remaining(first_strip, share.end_strip, comptime![tile.strips()]);
         for chunk in range_stepped(share.first_chunk, product.chunks, comptime![tile.slices()]) {

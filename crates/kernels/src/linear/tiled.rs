@@ -204,6 +204,7 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
     let (tile, layout) = comptime![(kernel.tile, kernel.decoder.layout)];
     let warps = comptime![tile.warps()];
     declare_accumulators(comptime![tile.accumulators()]);
+    launch_dependents();
     let shared = declare_shared();
     let (x_bytes, weight_bytes) = comptime![(tile.activation_stage_bytes(), tile.weight_stage(layout).bytes())];
     let mut activations = Ring::new(shared, shared + BARRIER_BYTES, x_bytes, product.activation_stages);
@@ -252,8 +253,7 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
 #[cube]
 fn fetch_weights(ring: &Ring, product: &Product, schedule: &Schedule, #[comptime] kernel: TiledKernel) {
     let (tile, stage) = comptime![(kernel.tile, kernel.tile.weight_stage(kernel.decoder.layout))];
-    let turns = (schedule.turns - schedule.first_turn).div_ceil(schedule.turn_step);
-    let mut fetcher = Fetcher::new(ring, turns * schedule.steps, product);
+    let mut fetcher = Fetcher::new(ring);
     for turn in range_stepped(schedule.first_turn, schedule.turns, schedule.turn_step) {
         let corner = schedule.corner(turn, product, tile);
         for step in schedule.first_step..schedule.first_step + schedule.steps {

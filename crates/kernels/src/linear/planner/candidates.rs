@@ -9,14 +9,12 @@ use crate::linear::{StreamingTile, Tile};
 /// Shared memory that the driver keeps for each block.
 const RESERVED_BYTES: u32 = 1024;
 
-// The next four were measured on an H100.
+// The next three were measured on an H100.
 
 /// The ring of activations that hides L2's latency.
 const ACTIVATION_BYTES: u32 = 32 << 10;
 /// The weights on their way to half a multiprocessor. More only lengthens DRAM's queues, and the activations' wait.
 const FLYING_BYTES: u32 = 20 << 10;
-/// The next kernel is let in this far from the end of a block's weights, which is about the time that it takes to start.
-const LEAD_BYTES: u32 = 100 << 10;
 /// With more weights than this a block outlasts what its neighbour can load ahead, and half a multiprocessor is wasted.
 const HALF_OCCUPANCY_BYTES: u64 = 160 << 10;
 
@@ -56,30 +54,41 @@ struct Stages {
     /// Stages of activations that one stage of weights lasts.
     ratio: u32,
     fewest_activation_stages: u32,
+    fewest_flying_stages: u32,
     /// Stages of weights that a block goes through.
     steps: u64,
 }
 
 impl Stages {
-    /// A pipeline of one part and no blocks, whose rings reach about equally far along K.
+    /// The stages of weights that `room` must hold; the activations take what they can use of the rest.
+    fn wanted_weight_stages(&self, room: u32, loads_ahead: bool) -> u32 {
+        let fits = |stages: u64, activations: u32| {
+            stages * u64::from(self.weight_bytes) + u64::from(activations) <= room.into()
+        };
+        // Both rings reach about equally far along K.
+        let mut stages = (room / (self.weight_bytes + self.activation_bytes * self.ratio)).clamp(2, MAX_STAGES);
+        // A third stage of weights is worth more than a sixth of activations, where those are wide.
+        if self.ratio <= 2 && fits(3, 5 * self.activation_bytes) {
+            stages = stages.max(3);
+        }
+        // A block that loads ahead need not wait for DRAM at all, if its weights fit.
+        let least =
+            ACTIVATION_BYTES.clamp(self.fewest_activation_stages * self.activation_bytes, 4 * self.activation_bytes);
+        if loads_ahead && fits(self.steps, least) { stages.max(self.steps as u32) } else { stages }
+    }
+
+    /// A pipeline of one part and no blocks. With `staged` it leaves room for the block that stages activations.
     fn fit(&self, occupancy: Occupancy, staged: bool, gpu: &Gpu) -> Option<Pipeline> {
-        let Stages { fixed_bytes, weight_bytes, activation_bytes, ratio, fewest_activation_stages, steps } = *self;
-        // The block that stages activations must fit beside the products' blocks.
+        let Stages { weight_bytes, activation_bytes, .. } = *self;
         let staging_bytes = if staged { 2 * RESERVED_BYTES } else { 0 };
         let shared_bytes = (gpu.shared_bytes - staging_bytes) / occupancy.resident() - RESERVED_BYTES;
-        let room = shared_bytes.checked_sub(fixed_bytes)?;
-        let even = (room / (weight_bytes + activation_bytes * ratio)).clamp(2, MAX_STAGES);
-        // A block that loads ahead need not wait for DRAM at all, if its weights fit.
-        let alone = occupancy == Occupancy::Half;
-        let least = (fewest_activation_stages * activation_bytes).max(ACTIVATION_BYTES.min(activation_bytes * 4));
-        let all_fit = alone && steps * u64::from(weight_bytes) + u64::from(least) <= room.into();
-        let even = if all_fit { even.max(steps as u32) } else { even };
-        let left = room.checked_sub(even * weight_bytes)?;
-        let activation_stages = left.checked_div(activation_bytes).map_or(1, |stages| stages.min(4 * ratio.max(2)));
+        let (room, loads_ahead) = (shared_bytes.checked_sub(self.fixed_bytes)?, occupancy == Occupancy::Half);
+        let left = room.checked_sub(self.wanted_weight_stages(room, loads_ahead) * weight_bytes)?;
+        let useful = (4 * self.ratio).min(8);
+        let activation_stages = left.checked_div(activation_bytes).map_or(1, |stages| stages.min(useful));
         let weight_stages = ((room - activation_stages * activation_bytes) / weight_bytes).min(MAX_STAGES);
-        if activation_stages < fewest_activation_stages
-            || (alone && steps * u64::from(weight_bytes) > HALF_OCCUPANCY_BYTES)
-        {
+        let too_long = loads_ahead && self.steps * u64::from(weight_bytes) > HALF_OCCUPANCY_BYTES;
+        if activation_stages < self.fewest_activation_stages || too_long {
             return None;
         }
         let flying_bytes = FLYING_BYTES * 2 / occupancy.resident();
@@ -92,9 +101,7 @@ impl Stages {
             band_tiles: 1,
             weight_stages,
             activation_stages,
-            flying_stages: (flying_bytes / weight_bytes).clamp(2, weight_stages),
-            // Let in late, two of the next kernel's blocks could land on a multiprocessor that has just emptied.
-            lead_stages: if alone { u32::MAX } else { LEAD_BYTES.div_ceil(weight_bytes) },
+            flying_stages: (flying_bytes / weight_bytes).clamp(self.fewest_flying_stages, weight_stages),
         })
     }
 }
@@ -147,6 +154,8 @@ impl Problem {
                     activation_bytes: if token_bytes.is_some() { 0 } else { tile.activation_stage_bytes(self.m) },
                     ratio: 1,
                     fewest_activation_stages: if token_bytes.is_some() { 1 } else { 2 },
+                    // With two pieces there is time to load ahead slowly, which delays the neighbour's activations less.
+                    fewest_flying_stages: if occupancy == Occupancy::Half && pieces > 1 { 1 } else { 2 },
                     steps: u64::from(strips.div_ceil(tile.strips())) * u64::from(self.chunks().div_ceil(tile.slices())),
                 };
                 let dealt = |pipeline| Pipeline { blocks: row_parts * split, row_parts, ..pipeline };
@@ -209,6 +218,7 @@ impl Problem {
             ratio: 4 / tile.stage_boxes,
             // A stage is released only once the next one is in use.
             fewest_activation_stages: 3,
+            fewest_flying_stages: 2,
             steps: turns.div_ceil(slots.into()) * u64::from(self.chunks().div_ceil(tile.slices())),
         };
         let Some(pipeline) = stages.fit(occupancy, self.stages_apart(), gpu) else { return };

@@ -86,8 +86,6 @@ pub struct Pipeline {
     pub activation_stages: u32,
     /// Stages of weights that may be on their way at once.
     pub flying_stages: u32,
-    /// How many stages before its last a block lets the next kernel in.
-    pub lead_stages: u32,
 }
 
 impl Problem {
