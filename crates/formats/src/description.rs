@@ -80,6 +80,23 @@ impl Description {
     pub fn factors(&self) -> impl Iterator<Item = Factor> {
         self.scale.into_iter().chain(self.offset)
     }
+
+    /// The unsigned code about which kernels expand weights. With an offset it is mid-range, which keeps the rest small.
+    pub fn centre(&self) -> u32 {
+        if self.offset.is_some() { 1 << (self.code.bits() - 1) } else { self.code.zero() }
+    }
+
+    /// Where the block that holds `column` starts, in bits from a row's first block.
+    pub fn block_start(&self, column: u32) -> u32 {
+        column / self.block_len * self.block_bytes * 8
+    }
+
+    /// Each bit of the integer for `column`: its place from a row's first block, and whether to flip it to make it unsigned.
+    pub fn integer_bits(&self, integer: Integer, column: u32) -> impl Iterator<Item = (u32, bool)> + use<> {
+        let start = self.block_start(column);
+        let positions = integer.bit_positions(column % self.block_len / integer.every);
+        positions.enumerate().map(move |(bit, position)| (start + position, integer.flip() >> bit & 1 == 1))
+    }
 }
 
 impl Integer {

@@ -55,7 +55,7 @@ fn check_format(format: Format) {
 /// Gives the matrix's f16 scales and offsets random bits under `mask`. Vulkan may flush the other types' subnormals.
 fn with_any_halves(matrix: &Matrix, mask: u16) -> Matrix<'static> {
     let (description, mut bytes) = (matrix.format().description(), matrix.bytes().to_vec());
-    let floats = [description.scale, description.offset].into_iter().flatten().map(|factor| factor.float);
+    let floats = description.factors().map(|factor| factor.float);
     let mut rng = SmallRng::seed_from_u64(1);
     for float in floats.filter(|float| float.dtype == DType::F16) {
         let mut fill = |home: &mut [u8]| {

@@ -5,7 +5,7 @@
 
 use kukri::cuda::kernels::linear::{Call, Plan, Problem};
 use kukri::cuda::kernels::packed::Layout;
-use kukri::formats::{Group, Int4, Int4Mode};
+use kukri::formats::Int4;
 use kukri::{DType, Device, Format, Linear, Matrix, Precision, Tensor, Weight};
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use rand_distr::StandardNormal;
@@ -45,10 +45,11 @@ impl Sweep {
         let [name, dtype, n, k, tokens] = text.split(':').collect::<Vec<_>>()[..] else {
             return Err(format!("{text} is not TYPE:DTYPE:N:K:M,M,...").into());
         };
-        let dtype = DType::ALL.into_iter().find(|known| known.to_string() == dtype).ok_or("unknown dtype")?;
-        let int4 = Format::Int4(Int4 { mode: Int4Mode::Scaled, group: Group::Of128, scales: DType::Bf16 });
-        let mut formats = Format::GGML.into_iter().chain([int4]);
-        let layout = Layout::new(formats.find(|known| known.to_string() == name).ok_or("unknown type")?);
+        let dtype = dtype.parse()?;
+        let layout = Layout::new(match name.parse()? {
+            Format::Int4(int4) => Format::Int4(Int4 { scales: DType::Bf16, ..int4 }),
+            format => format,
+        });
         let gpu = device.gpu()?;
         let cell = |m: &str| {
             let problem =

@@ -95,8 +95,7 @@ impl Decoder {
 
     /// The stored code that decodes to the rounded offset. Mid-range keeps that offset, and so its error, small.
     fn centre(self) -> u32 {
-        let code = self.layout.description().code;
-        if self.has_offset() { 1 << (code.bits() - 1) } else { code.zero() }
+        self.layout.description().centre()
     }
 
     /// One step is exact only if the scale times the centre is.

@@ -48,5 +48,5 @@ arguments! {
         pub weight_stages: u32,
         pub activation_stages: u32,
         pub flying_stages: u32,
-            }
+    }
 }

@@ -223,20 +223,9 @@ impl Layout {
         sources
     }
 
-    /// The bit at which the block that holds `column` starts.
-    fn block_start(self, column: u32) -> u32 {
-        column / self.description().block_len * self.description().block_bytes * 8
-    }
-
     fn integer_bits(self, integer: Integer, row: u32, column: u32) -> Vec<SourceBit> {
-        let positions = integer.bit_positions(column % self.description().block_len / integer.every);
-        let source = |(i, bit)| SourceBit {
-            row,
-            bit: self.block_start(column) + bit,
-            home: Home::Block,
-            inverted: integer.flip() >> i & 1 == 1,
-        };
-        positions.enumerate().map(source).collect()
+        let source = |(bit, inverted)| SourceBit { row, bit, home: Home::Block, inverted };
+        self.description().integer_bits(integer, column).map(source).collect()
     }
 
     fn field_bits(self, field: Field, row: u32, column: u32) -> Vec<SourceBit> {
@@ -244,7 +233,7 @@ impl Layout {
         if let Some(integer) = multiplier.filter(|_| field.multiplier) {
             return self.integer_bits(integer, row, column);
         }
-        let start = self.block_start(column) + float.byte * 8;
+        let start = self.description().block_start(column) + float.byte * 8;
         let bits = start..start + float.dtype.size() as u32 * 8;
         bits.map(|bit| SourceBit { row, bit, home: float.home, inverted: false }).collect()
     }

@@ -30,11 +30,6 @@ unsafe impl Pod for Quantized {}
 // SAFETY: as above.
 unsafe impl Zeroable for Quantized {}
 
-/// The packed code about which weights are expanded. Without an offset that is the code of zero, and `middle` vanishes.
-fn pivot(layout: &Layout) -> i32 {
-    if layout.offset.is_some() { 1 << (layout.code_bits - 1) } else { layout.code_zero as i32 }
-}
-
 /// What to flip in each code, and so to take from its value, since [`Simd::dot`] takes whole bytes as signed.
 fn sign_bit(code_bits: usize) -> u32 {
     if code_bits == 8 { 0x80 } else { 0 }
@@ -58,7 +53,7 @@ pub fn quantize<const GROUPS: usize>(layout: &Layout, values: &[f32; CHUNK]) -> 
     for group in 0..GROUPS {
         let columns = group * CHUNK / GROUPS..(group + 1) * CHUNK / GROUPS;
         let sum: i16 = codes[columns.clone()].iter().map(|&code| i16::from(code)).sum();
-        pivot_sums[group] = i32::from(sum) * (pivot(layout) - sign_bit(layout.code_bits) as i32);
+        pivot_sums[group] = i32::from(sum) * (layout.pivot as i32 - sign_bit(layout.code_bits) as i32);
         sums[group] = pairwise_sum(&mut unrounded[columns]);
     }
     Quantized { codes: bytemuck::cast(codes), scale, pivot_sums, sums }
@@ -92,7 +87,7 @@ pub fn multiply<S: Simd, const BITS: usize, const GROUPS: usize, const OFFSET: b
     x: &[Quantized],
     sums: &mut [Lanes],
 ) {
-    let pivot_value = simd.splat(pivot(panel.layout) as f32 - panel.layout.code_zero as f32);
+    let pivot_value = simd.splat(panel.layout.pivot as f32 - panel.layout.code_zero as f32);
     let mut x = x.chunks_exact(sums.len());
     for_each_chunk::<S, BITS, GROUPS>(
         simd,

@@ -34,6 +34,8 @@ pub struct Layout {
     pub code_bits: usize,
     /// Codes are packed as unsigned numbers, of which this one means zero.
     pub code_zero: u32,
+    /// See [`Description::centre`]. Without an offset it is `code_zero`.
+    pub pivot: u32,
     /// How many scales a row has for each chunk; a scale that covers more is repeated when read.
     pub groups_per_chunk: usize,
     pub scale: Option<FactorLayout>,
@@ -104,6 +106,7 @@ impl Layout {
             factor_words,
             code_bits: description.code.bits() as usize,
             code_zero: description.code.zero(),
+            pivot: description.centre(),
             groups_per_chunk: CHUNK / group_len,
             scale,
             offset,
@@ -132,7 +135,7 @@ impl Builder<'_> {
         let bits = 8 * float.dtype.size() as u32;
         let mut floats = [None; MAX_GROUPS_PER_SPAN];
         for column in (0..SPAN).step_by(float_len) {
-            let start = block_start(self.description, column) + 8 * float.byte;
+            let start = self.description.block_start(column as u32) + 8 * float.byte;
             floats[column / self.group_len] = Some(moves.append((start..start + bits).map(|at| (at, false)), bits));
         }
         let multipliers = multiplier.map(|integer| self.multipliers(integer));
@@ -142,7 +145,7 @@ impl Builder<'_> {
     fn multipliers(&mut self, integer: Integer) -> Multipliers {
         let mut fields = [Field { word: 0, shift: 0 }; MAX_GROUPS_PER_SPAN];
         for column in (0..SPAN).step_by(integer.every as usize) {
-            let field = self.span.append(integer_bits(self.description, integer, column), integer.bits());
+            let field = self.span.append(self.description.integer_bits(integer, column as u32), integer.bits());
             fields[column / self.group_len..].fill(field);
         }
         Multipliers { fields, mask: (1 << integer.bits()) - 1, zero: integer.zero() }
@@ -152,7 +155,7 @@ impl Builder<'_> {
         let code = self.description.code;
         for column in 0..SPAN {
             let chunk_word = first_word + (column / CHUNK) as u32 * code.bits();
-            let mut bits = integer_bits(self.description, code, column);
+            let mut bits = self.description.integer_bits(code, column as u32);
             for plane in planes(code.bits() as usize) {
                 let Field { word, shift } = plane.field(column % CHUNK / 4);
                 let field = Field { word: chunk_word + word, shift: shift + 8 * (column % 4) as u32 };
@@ -160,18 +163,6 @@ impl Builder<'_> {
             }
         }
     }
-}
-
-/// Where the block that holds a span's `column` starts in the file's bytes of that span, in bits.
-fn block_start(description: &Description, column: usize) -> u32 {
-    column as u32 / description.block_len * description.block_bytes * 8
-}
-
-/// Each bit of the integer for a span's `column`: its place in the file, and whether to flip it to make it unsigned.
-fn integer_bits(description: &Description, integer: Integer, column: usize) -> impl Iterator<Item = (u32, bool)> {
-    let start = block_start(description, column);
-    let positions = integer.bit_positions(column as u32 % description.block_len / integer.every);
-    positions.enumerate().map(move |(bit, position)| (start + position, integer.flip() >> bit & 1 == 1))
 }
 
 /// A [`Permutation`] under construction.
