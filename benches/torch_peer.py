@@ -172,7 +172,7 @@ class Product:
         want = x.float() @ self.reference.t()
         got = schedules[best](x, *self.copies[-1])[:, self.checked].float()
         error = ((got - want).norm() / want.norm()).item()
-        if m >= 256:
+        if m >= 64:
             time.sleep(0.1)  # earlier work must not leave the card at its power limit
         microseconds = round(timed(best, CELL_MS), 3)
         return {"m": m, "microseconds": microseconds, "error": error, "schedule": best}

@@ -109,7 +109,7 @@ class Product {
         replay(graph, 2); // ggml captures its CUDA graph on the second call
         const int replays = std::max(1., std::round(CELL_US / 3 / replay(graph, 1)));
         // Earlier work must not leave the card at its power limit.
-        if (m >= 256) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+        if (m >= 64) std::this_thread::sleep_for(std::chrono::milliseconds(100));
         double us[3];
         for (double &sample : us) sample = replay(graph, replays) / calls;
         std::sort(us, us + 3);

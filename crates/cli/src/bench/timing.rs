@@ -8,7 +8,7 @@ const SAMPLE_SECONDS: f64 = 1e-3;
 /// Long enough for a steady median. A GPU that works much longer meets its power limit and slows down.
 const TARGET_SECONDS: f64 = 40e-3;
 /// From this many tokens on a GPU rests first, so that earlier work has not left it at its power limit.
-const RESTING_TOKENS: usize = 256;
+const RESTING_TOKENS: usize = 64;
 const REST: Duration = Duration::from_millis(100);
 const CPU_LIMIT_SECONDS: f64 = 2.0;
 const DEFAULT_ITERATIONS: usize = 100;
