@@ -41,7 +41,7 @@ impl Staging {
 
     /// From f32 to f16, by `warps` of a product's block that each have `registers`.
     pub(super) fn inline(aligned: bool, k: u32, warps: u32, registers: u32) -> Staging {
-        let most = if aligned { ((registers - 32) / RUN).min(16) } else { LATER_RUNS };
+        let most = if aligned { ((registers - 36) / RUN).min(16) } else { LATER_RUNS };
         Staging { from: DType::F32, to: DType::F16, aligned, warps, runs: k.div_ceil(warps * 32 * RUN).min(most) }
     }
 

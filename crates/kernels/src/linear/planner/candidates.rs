@@ -9,7 +9,7 @@ use crate::linear::{StreamingTile, Tile};
 /// Shared memory that the driver keeps for each block.
 const RESERVED_BYTES: u32 = 1024;
 
-// The next three were measured on an H100.
+// The next four were measured on an H100.
 
 /// The ring of activations that hides L2's latency.
 const ACTIVATION_BYTES: u32 = 32 << 10;
@@ -17,6 +17,8 @@ const ACTIVATION_BYTES: u32 = 32 << 10;
 const FLYING_BYTES: u32 = 20 << 10;
 /// With more weights than this a block outlasts what its neighbour can load ahead, and half a multiprocessor is wasted.
 const HALF_OCCUPANCY_BYTES: u64 = 160 << 10;
+/// Loading ahead in larger stages than this delays the neighbour's activations.
+const HALF_OCCUPANCY_STAGE_BYTES: u32 = 26 << 10;
 
 /// The most warps that multiply in a streaming block: with its two producers, 64 registers each in half a multiprocessor.
 const MAX_WARPS: u32 = 14;
@@ -87,8 +89,9 @@ impl Stages {
         let useful = (4 * self.ratio).min(8);
         let activation_stages = left.checked_div(activation_bytes).map_or(1, |stages| stages.min(useful));
         let weight_stages = ((room - activation_stages * activation_bytes) / weight_bytes).min(MAX_STAGES);
-        let too_long = loads_ahead && self.steps * u64::from(weight_bytes) > HALF_OCCUPANCY_BYTES;
-        if activation_stages < self.fewest_activation_stages || too_long {
+        let too_large =
+            self.steps * u64::from(weight_bytes) > HALF_OCCUPANCY_BYTES || weight_bytes > HALF_OCCUPANCY_STAGE_BYTES;
+        if activation_stages < self.fewest_activation_stages || (loads_ahead && too_large) {
             return None;
         }
         let flying_bytes = FLYING_BYTES * 2 / occupancy.resident();

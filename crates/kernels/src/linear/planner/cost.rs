@@ -36,8 +36,6 @@ struct Costs {
     cluster: f64,
     /// Each byte of a first stage that could not be loaded ahead.
     first_byte: f64,
-    /// Each byte of a first stage of activations.
-    first_activation_byte: f64,
     /// Going to DRAM at all, in a block that loaded ahead.
     late_weights: f64,
     /// The slowdown when some multiprocessors have no block and so take two of the next product's.
@@ -49,26 +47,25 @@ struct Costs {
 }
 
 const STREAMING: Costs = Costs {
-    bytes_per_nanosecond: 3150.0,
-    l2_share: 0.0571,
-    queueing: 0.0514,
-    gap: [972.0, 173.0, 307.0],
-    overhead: [2240.0, 2100.0, 1570.0],
-    instruction: 0.584,
-    tile: 49.7,
-    piece: 39.5,
-    alone: 1.14,
-    weight_latency: 356.0,
+    bytes_per_nanosecond: 3370.0,
+    l2_share: 0.0801,
+    queueing: 0.0758,
+    gap: [1280.0, 571.0, 821.0],
+    overhead: [2130.0, 1880.0, 1450.0],
+    instruction: 0.719,
+    tile: 31.7,
+    piece: 48.0,
+    alone: 1.07,
+    weight_latency: 332.0,
     activation_latency: 0.0,
-    store: 19.6,
-    reduce: 7.5,
-    cluster: 101.0,
-    first_byte: 0.0316,
-    first_activation_byte: 0.00886,
-    late_weights: 736.0,
-    doubling: 0.655,
+    store: 16.7,
+    reduce: 0.0,
+    cluster: 90.5,
+    first_byte: 0.0347,
+    late_weights: 334.0,
+    doubling: 0.599,
     l2_byte: 0.0,
-    crowding: 1140.0,
+    crowding: 293.0,
 };
 
 const TILED: Costs = Costs {
@@ -87,7 +84,6 @@ const TILED: Costs = Costs {
     reduce: 17.3,
     cluster: 448.0,
     first_byte: 0.0,
-    first_activation_byte: 0.0,
     late_weights: 0.0,
     doubling: 0.444,
     l2_byte: 1.7e-06,
@@ -101,6 +97,8 @@ const DECODE_INTERFERENCE: f64 = 0.24;
 const NARROW_SAVING: f64 = 0.8;
 /// One trip to L2 and back.
 const L2_TRIP: f64 = 300.0;
+/// Each value of a token that a block stages.
+const INLINE_VALUE: f64 = 0.048;
 
 /// What the busiest block does.
 struct Work {
@@ -177,18 +175,11 @@ impl Problem {
             true => 0.0,
             false => costs.first_byte * stage_bytes,
         };
-        let first_activations = costs.first_activation_byte * in_block * real(work.tokens * CHUNK * 2) * working;
         let cluster = costs.cluster * real(work.split * work.sharers).log2();
         let inline = if let Plan::Streaming(tile, _) = *plan { self.inline_staging(tile, true) } else { None };
-        let staging = inline.map_or(0.0, |staging| real(staging.later_trips(self.k)) * L2_TRIP);
-        let compute = costs.overhead[mode]
-            + staging
-            + start
-            + first_activations
-            + steps
-            + epilogue
-            + cluster
-            + costs.l2_byte * l2_bytes;
+        let staging = inline
+            .map_or(0.0, |staging| real(staging.later_trips(self.k)) * L2_TRIP + real(self.k) * working * INLINE_VALUE);
+        let compute = costs.overhead[mode] + staging + start + steps + epilogue + cluster + costs.l2_byte * l2_bytes;
 
         let staged_beside = self.stages_apart() && pipeline.occupancy == Occupancy::Half;
         let crowding = if staged_beside { costs.crowding * plan.crowding() } else { 0.0 };

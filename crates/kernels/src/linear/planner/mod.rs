@@ -15,7 +15,7 @@ use kukri_ops::Precision;
 pub const REPRODUCIBLE_TOKENS: u32 = 16;
 
 /// Every block reads a token that it stages, so a longer one is quicker in a kernel of its own.
-const INLINE_COLUMNS: u32 = 8192;
+const INLINE_COLUMNS: u32 = 16384;
 
 /// What the planner knows of a Hopper GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
