@@ -22,7 +22,7 @@ add_subdirectory(${GGML_DIR} ggml EXCLUDE_FROM_ALL)
 
 get_target_property(sources ggml-cuda SOURCES)
 list(FILTER sources INCLUDE REGEX
-     "/(ggml-cuda|fwht|mmf|mmvf|mmvq|mmq|quantize|mmq-instance-(q4_0|q8_0|q4_k|q6_k))\\.cu$")
+     "/(ggml-cuda|convert|fwht|mmf|mmid|mmvf|mmvq|mmq|quantize|mmq-instance-.*)\\.cu$")
 set_target_properties(ggml-cuda PROPERTIES SOURCES "${sources}")
 target_link_options(ggml-cuda PRIVATE -s LINKER:-z,lazy)
 

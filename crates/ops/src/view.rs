@@ -151,7 +151,7 @@ impl View2 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use proptest::prelude::*;
+    use proptest::{prelude::*, test_runner::RngSeed};
     use std::collections::HashSet;
 
     fn views() -> impl Strategy<Value = View> {
@@ -167,6 +167,8 @@ mod tests {
 
     // Backends write through raw pointers on the strength of these.
     proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..ProptestConfig::default() })]
+
         #[test]
         fn the_span_holds_every_element(view in views()) {
             prop_assert!(bytes(&view).iter().all(|byte| view.byte_span().contains(byte)));

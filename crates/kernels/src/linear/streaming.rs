@@ -1,6 +1,6 @@
 //! The product for a few tokens, where the weights' bytes are the cost: bulk copies and `mma.sync`.
 //!
-//! A block takes half of a multiprocessor, so that the next product's block sits beside it and fills its
+//! Where a block takes half of a multiprocessor, the next product's block sits beside it and fills its
 //! ring meanwhile. Memory then stays busy while one kernel ends and the next waits for its activations.
 //!
 //! A cluster owns a run of strips and goes through them in passes. Its warps split the strips and, where

@@ -118,6 +118,11 @@ impl Tile {
         self.slice_groups * self.stage_boxes * self.box_bytes()
     }
 
+    /// Stages of activations that one stage of weights lasts.
+    pub(super) fn step_stages(self) -> u32 {
+        4 / self.stage_boxes
+    }
+
     fn box_bytes(self) -> u32 {
         self.tokens * LINE_BYTES
     }
@@ -266,7 +271,7 @@ fn fetch_weights(ring: &Ring, product: &Product, schedule: &Schedule, #[comptime
 #[cube]
 fn fetch_activations(ring: &mut Ring, product: &Product, schedule: &Schedule, #[comptime] tile: Tile) {
     let (sharers, boxes) = comptime![(tile.sharers, tile.stage_boxes)];
-    let (slices, stages) = comptime![(tile.slice_groups, 4 / boxes)];
+    let (slices, stages) = comptime![(tile.slice_groups, tile.step_stages())];
     let map = tensor_map_parameter(NAME);
     let own_token = CUBE_POS_X % sharers * comptime![tile.tokens / sharers];
     let mask = comptime![(1u32 << sharers) - 1];
@@ -306,7 +311,7 @@ fn stand_by(weights: &mut Ring, activations: &mut Ring, schedule: &Schedule, #[c
     for _step in 0..schedule.steps {
         weights.wait_until_full();
         weights.release();
-        for _stage in 0..comptime![4 / tile.stage_boxes] {
+        for _stage in 0..comptime![tile.step_stages()] {
             activations.wait_until_full();
             sync_warp();
             release_activations(activations.empty_barrier(), true, tile);

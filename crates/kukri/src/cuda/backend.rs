@@ -6,6 +6,7 @@ use super::memory::Buffer;
 use super::queue::Queue;
 use super::weights::Packed;
 use crate::backend::{Backend, LinearOperands, Storage};
+use crate::cpu::zeroed;
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use cudarc::driver::sys;
 use kukri_kernels::linear::{Addresses, Call, Plan};
@@ -102,7 +103,7 @@ impl Backend for Cuda {
     }
 
     fn download(&self, storage: &Storage, range: Range<usize>) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; range.len()];
+        let mut bytes = zeroed(range.len())?;
         storage.get::<Buffer>().read(range.start, &mut bytes, self.queue.immediate("copying from the GPU")?)?;
         Ok(bytes)
     }

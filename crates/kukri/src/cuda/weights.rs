@@ -1,6 +1,7 @@
 //! Packing weights on the GPU, and getting them back.
 
 use super::memory::{Buffer, Stream};
+use crate::cpu::zeroed;
 use crate::{Matrix, Result};
 use kukri_kernels::linear::Gain;
 use kukri_kernels::packed::{Layout, STRIP};
@@ -37,7 +38,7 @@ impl Packed {
     }
 
     pub fn unpack(&self, stream: &Arc<Stream>) -> Result<Vec<u8>> {
-        let mut file = vec![0; self.rows * self.row_bytes];
+        let mut file = zeroed(self.rows * self.row_bytes)?;
         let (table, staging) = self.table_and_staging(stream, &self.layout.unpack_table())?;
         for (batch, bytes) in file.chunks_mut(self.batch_bytes()).enumerate() {
             let launch = self.layout.unpack(self.rows, self.columns, bytes.len() / self.row_bytes);

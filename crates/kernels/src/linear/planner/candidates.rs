@@ -24,6 +24,8 @@ const HALF_OCCUPANCY_STAGE_BYTES: u32 = 26 << 10;
 const MAX_WARPS: u32 = 14;
 /// Two blocks of one warpgroup and its producers leave a staging block enough, if each thread has at most this many.
 const SPARING_REGISTERS: u32 = 96;
+/// With more tokens, their staging blocks no longer find room beside two products' blocks.
+const SPARING_TOKENS: u32 = 96;
 /// Multicast costs time and saves power, which is what limits a product with this many tokens.
 const MULTICAST_TOKENS: u32 = 256;
 /// The token counts that the tiled kernel is compiled for.
@@ -202,7 +204,8 @@ impl Problem {
         let staged = self.stages_apart();
         let tiles = tiles.iter().filter_map(|tile| tile.with_registers(self.decoder(), resident, staged));
         // A staging block that takes the place of one of the next product's makes two of those share a multiprocessor.
-        tiles.filter(|tile| !staged || occupancy != Occupancy::Half || tile.registers <= SPARING_REGISTERS).collect()
+        let spares = |tile: &Tile| tile.registers <= SPARING_REGISTERS && self.m <= SPARING_TOKENS;
+        tiles.filter(|tile| !staged || occupancy != Occupancy::Half || spares(tile)).collect()
     }
 
     fn add_tiled(&self, plans: &mut Vec<Plan>, tile: Tile, occupancy: Occupancy, gpu: &Gpu) {
@@ -218,7 +221,7 @@ impl Problem {
             fixed_bytes: BARRIER_BYTES,
             weight_bytes: tile.weight_stage(self.layout).bytes(),
             activation_bytes: tile.activation_stage_bytes(),
-            ratio: 4 / tile.stage_boxes,
+            ratio: tile.step_stages(),
             // A stage is released only once the next one is in use.
             fewest_activation_stages: 3,
             fewest_flying_stages: 2,

@@ -49,13 +49,13 @@ struct Costs {
 const STREAMING: Costs = Costs {
     bytes_per_nanosecond: 3370.0,
     l2_share: 0.0801,
-    queueing: 0.0758,
+    queueing: 0.0514,
     gap: [1280.0, 571.0, 821.0],
     overhead: [2130.0, 1880.0, 1450.0],
     instruction: 0.719,
     tile: 31.7,
     piece: 48.0,
-    alone: 1.07,
+    alone: 1.3,
     weight_latency: 332.0,
     activation_latency: 0.0,
     store: 16.7,
@@ -190,7 +190,7 @@ impl Problem {
         let (pipeline, strips, warp_tiles, tokens, split, sharers, ratio) = match *plan {
             Plan::Streaming(tile, pipeline) => (pipeline, tile.strips(), tile.warp_strips, self.m, tile.split, 1, 1),
             Plan::Tiled(tile, pipeline) => {
-                (pipeline, tile.strips(), tile.slabs, tile.tokens, tile.split, tile.sharers, 4 / tile.stage_boxes)
+                (pipeline, tile.strips(), tile.slabs, tile.tokens, tile.split, tile.sharers, tile.step_stages())
             }
             Plan::Exact => unreachable!("the exact product has one plan"),
         };
