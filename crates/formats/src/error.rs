@@ -17,12 +17,16 @@ pub enum Error {
     Length { format: Format, rows: usize, columns: usize, expected: u128, actual: usize },
     #[error("{rows} x {columns} {format} weights do not fit in memory: use a smaller matrix")]
     OutOfMemory { format: Format, rows: usize, columns: usize },
+    #[error("the order of columns is no permutation of 0..{0}: list each column once")]
+    Order(usize),
     #[error("unknown {what} {name:?}: use one of {known}")]
     UnknownName { what: &'static str, name: String, known: String },
 
     #[error("the matrix takes {expected} {what}, not {actual}: check the shape and the format")]
     Count { what: &'static str, expected: u128, actual: usize },
-    #[error("there is no quantizer for {0}: choose q4_0, q8_0 or int4, or load weights that are already {0}")]
+    #[error(
+        "there is no quantizer for {0}: choose a type that has one, such as q4_k or int4, or load weights that are already {0}"
+    )]
     NoQuantizer(Format),
     #[error("the weight at row {row}, column {column} is {value}: only finite values can be quantized, so replace it")]
     NonFinite { row: usize, column: usize, value: f32 },

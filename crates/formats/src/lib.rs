@@ -9,7 +9,7 @@ mod matrix;
 mod names;
 mod quantize;
 
-pub use catalog::{Format, Group, Int4, Int4Mode};
+pub use catalog::{Affine, Bits, Format, Group, Int4, Int4Mode, Shift};
 pub use checkpoint::Checkpoint;
 pub use dtype::DType;
 pub use error::{Error, FileProblem, Result};

@@ -1,10 +1,10 @@
 //! A quantized matrix in its format's own byte layout, on the host.
 
-use crate::description::{Factor, Home};
+use crate::description::{Block, BlockMut, Factor, Float, Home, Meaning};
 use crate::{Error, Format, Result};
 use rand::{Rng, RngExt, SeedableRng, rngs::SmallRng};
 use rayon::prelude::*;
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::Arc};
 
 /// N rows of K quantized weights, laid out as a file holds them.
 #[derive(Clone, PartialEq, Eq)]
@@ -14,6 +14,7 @@ pub struct Matrix<'a> {
     columns: usize,
     row_bytes: usize,
     bytes: Cow<'a, [u8]>,
+    order: Option<Arc<[u32]>>,
 }
 
 impl Format {
@@ -44,35 +45,73 @@ impl<'a> Matrix<'a> {
         if expected != actual as u128 {
             return Err(Error::Length { format, rows, columns, expected, actual });
         }
-        Ok(Matrix { format, rows, columns, row_bytes, bytes })
+        Ok(Matrix { format, rows, columns, row_bytes, bytes, order: None })
+    }
+
+    /// The same bytes, where stored column `j` is the matrix's column `order[j]`, as in GPTQ's act-order.
+    pub fn with_order(self, order: &[u32]) -> Result<Self> {
+        let mut sorted = order.to_vec();
+        sorted.sort_unstable();
+        if !sorted.iter().map(|&column| column as usize).eq(0..self.columns) {
+            return Err(Error::Order(self.columns));
+        }
+        Ok(Matrix { order: (sorted != order).then(|| order.into()), ..self })
     }
 
     /// Random codes, with scales and offsets that make weights of a trained model's size.
     pub fn random(format: Format, rows: usize, columns: usize, seed: u64) -> Result<Self> {
         const LARGEST_WEIGHT: f32 = 0.05;
         let description = format.description();
-        let code_magnitude = description.code.magnitude() as f32;
-        let factors = [(description.scale, code_magnitude), (description.offset, 2.0)];
+        let divisors = [(description.scale, description.magnitude().unwrap_or(1) as f32), (description.offset, 2.0)];
+        let limit =
+            |(factor, divisor): (Option<Factor>, f32)| factor.map(|f| (f.float, LARGEST_WEIGHT / divisor / f.reach()));
+        let limits = divisors.map(limit);
         let (mut bytes, row_bytes) = format.zeroed(rows, columns)?;
         bytes.par_chunks_mut(row_bytes).enumerate().for_each(|(index, row)| {
             let mut rng = SmallRng::seed_from_u64(seed.rotate_left(32) ^ index as u64);
+            if let Meaning::Float(dtype) = description.meaning {
+                let weights = row.chunks_mut(dtype.size());
+                return weights.for_each(|weight| dtype.write(LARGEST_WEIGHT * rng.random_range(-1.0..1.0), weight));
+            }
             rng.fill_bytes(row);
-            let (header, blocks) = row.split_at_mut(description.row_header_bytes as usize);
-            for (factor, divisor) in factors {
-                let Some(Factor { float, multiplier, .. }) = factor else { continue };
-                let limit = LARGEST_WEIGHT / divisor / multiplier.map_or(1, |m| m.magnitude()) as f32;
-                let mut fill = |home: &mut [u8]| {
-                    let negative = description.offset.is_none() && rng.random();
-                    let value = limit * rng.random_range(0.5..1.0) * if negative { -1.0 } else { 1.0 };
-                    float.dtype.write(value, &mut home[float.byte as usize..]);
-                };
-                match float.home {
-                    Home::RowHeader => fill(header),
-                    Home::Block => blocks.chunks_mut(description.block_bytes as usize).for_each(fill),
+            let (row_header, blocks) = row.split_at_mut(description.row_header_bytes as usize);
+            for bytes in blocks.chunks_mut(description.block_bytes as usize) {
+                let mut block = BlockMut { row_header, bytes };
+                for (float, limit) in limits.into_iter().flatten() {
+                    for weight in (0..description.block_len).step_by(float.bits.every as usize) {
+                        let negative = description.offset.is_none() && rng.random();
+                        float.write(
+                            &mut block,
+                            weight,
+                            limit * rng.random_range(0.5..1.0) * if negative { -1.0 } else { 1.0 },
+                        );
+                    }
+                }
+                if let Some(zero) = description.zero {
+                    zero.write(&mut block, 0, rng.random_range(0..1 << description.code.bits()));
                 }
             }
         });
         Matrix::new(format, rows, columns, bytes)
+    }
+
+    /// A copy in which `change` has replaced every stored scale and offset, in the order of the bytes.
+    pub fn map_floats(&self, mut change: impl FnMut(Float, f32) -> f32) -> Matrix<'static> {
+        let (description, mut bytes) = (self.format.description(), self.bytes.to_vec());
+        for row in bytes.chunks_mut(self.row_bytes) {
+            let (row_header, blocks) = row.split_at_mut(description.row_header_bytes as usize);
+            for (index, bytes) in blocks.chunks_mut(description.block_bytes as usize).enumerate() {
+                let mut block = BlockMut { row_header, bytes };
+                let floats = description.factors().map(|factor| factor.float);
+                for float in floats.filter(|float| index == 0 || float.bits.home == Home::Block) {
+                    for weight in (0..description.block_len).step_by(float.bits.every as usize) {
+                        let value = change(float, float.read(block.as_block(), weight));
+                        float.write(&mut block, weight, value);
+                    }
+                }
+            }
+        }
+        Matrix { bytes: bytes.into(), order: self.order.clone(), ..*self }
     }
 
     pub fn format(&self) -> Format {
@@ -97,30 +136,29 @@ impl<'a> Matrix<'a> {
         &self.bytes
     }
 
-    /// The header of a row, and its blocks.
-    pub fn row(&self, row: usize) -> (&[u8], std::slice::ChunksExact<'_, u8>) {
+    /// For each stored column, which column of the matrix it is; `None` where they are the same.
+    pub fn order(&self) -> Option<&[u32]> {
+        self.order.as_deref()
+    }
+
+    /// The blocks of one row.
+    pub fn blocks(&self, row: usize) -> impl Iterator<Item = Block<'_>> {
         let description = self.format.description();
         let bytes = &self.bytes[row * self.row_bytes..][..self.row_bytes];
-        let (header, blocks) = bytes.split_at(description.row_header_bytes as usize);
-        (header, blocks.chunks_exact(description.block_bytes as usize))
+        let (row_header, blocks) = bytes.split_at(description.row_header_bytes as usize);
+        blocks.chunks_exact(description.block_bytes as usize).map(move |bytes| Block { row_header, bytes })
     }
 
     /// Writes one row's K exact values to `out`.
     pub fn dequantize_row(&self, row: usize, out: &mut [f32]) {
         assert_eq!(out.len(), self.columns, "a row needs room for K values");
         let description = self.format.description();
-        let group_len = description.group_len() as usize;
-        let (header, blocks) = self.row(row);
-        for (block, out) in blocks.zip(out.chunks_exact_mut(description.block_len as usize)) {
-            for (first, out) in (0..).step_by(group_len).zip(out.chunks_exact_mut(group_len)) {
-                let read = |factor: Factor| factor.read(header, block, first);
-                let scale = description.scale.map_or(1.0, read);
-                // Adding -0.0 changes no value, not even the sign of a zero.
-                let offset = description.offset.map_or(-0.0, read);
-                for (index, out) in (first..).zip(out) {
-                    *out = description.code.read(block, index) as f32 * scale + offset;
-                }
-            }
+        for (block, out) in self.blocks(row).zip(out.chunks_exact_mut(description.block_len as usize)) {
+            description.dequantize(block, out);
+        }
+        if let Some(order) = self.order() {
+            let stored = out.to_vec();
+            order.iter().zip(stored).for_each(|(&column, value)| out[column as usize] = value);
         }
     }
 
@@ -134,13 +172,17 @@ impl<'a> Matrix<'a> {
 
     /// A bound on the magnitude of every finite value that `factor` takes in this matrix.
     pub fn factor_bound(&self, factor: Factor) -> f32 {
+        self.largest(factor.float) * factor.reach()
+    }
+
+    /// The largest finite magnitude of `float` in this matrix.
+    pub fn largest(&self, float: Float) -> f32 {
+        let weights = (0..self.format.description().block_len).step_by(float.bits.every as usize);
         let row_bound = |row| {
-            let (header, blocks) = self.row(row);
-            let floats = blocks.map(|block| factor.float.read(header, block).abs());
+            let floats = self.blocks(row).flat_map(|block| weights.clone().map(move |at| float.read(block, at).abs()));
             floats.filter(|value| value.is_finite()).fold(0.0, f32::max)
         };
-        let largest = (0..self.rows).into_par_iter().map(row_bound).reduce(|| 0.0, f32::max);
-        largest * factor.multiplier.map_or(1, |integer| integer.magnitude()) as f32
+        (0..self.rows).into_par_iter().map(row_bound).reduce(|| 0.0, f32::max)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Types by the names that they display, in either case.
 
-use crate::{DType, Error, Format, Int4, Result};
+use crate::{DType, Error, Format, Result};
 use std::{fmt::Display, str::FromStr};
 
 impl FromStr for DType {
@@ -14,9 +14,9 @@ impl FromStr for DType {
 impl FromStr for Format {
     type Err = Error;
 
-    /// `int4` gives [`Int4::default`].
+    /// `int4` and `affine` have their default parameters.
     fn from_str(name: &str) -> Result<Format> {
-        find("weight type", Format::GGML.into_iter().chain([Format::Int4(Int4::default())]), name)
+        find("weight type", Format::named(), name)
     }
 }
 

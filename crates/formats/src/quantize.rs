@@ -1,6 +1,6 @@
 //! From floats, or from a user's own codes, to a format's bytes.
 
-use crate::description::{Description, Home};
+use crate::description::{BlockMut, Description, FloatKind, Home};
 use crate::{Error, Format, Int4, Int4Mode, Matrix, Result};
 use rayon::prelude::*;
 
@@ -97,17 +97,18 @@ fn encode(
 }
 
 fn write_row(description: &Description, row: usize, codes: &[i8], factors: &[Factors], bytes: &mut [u8]) -> Result<()> {
-    let (header, blocks) = bytes.split_at_mut(description.row_header_bytes as usize);
+    let (row_header, blocks) = bytes.split_at_mut(description.row_header_bytes as usize);
     let blocks = blocks.chunks_mut(description.block_bytes as usize);
-    for (position, (block, codes)) in blocks.zip(codes.chunks(description.block_len as usize)).enumerate() {
+    for (position, (bytes, codes)) in blocks.zip(codes.chunks(description.block_len as usize)).enumerate() {
+        let block = &mut BlockMut { row_header, bytes };
         for (index, &code) in (0..).zip(codes) {
             description.code.write(block, index, code.into());
         }
         for (which, float) in description.factors().map(|factor| factor.float).enumerate() {
-            let value = factors[if float.home == Home::Block { position } else { 0 }][which];
-            float.write(header, block, value);
-            if !float.read(header, block).is_finite() {
-                return Err(Error::Scale { row, value, dtype: float.dtype });
+            let value = factors[if float.bits.home == Home::Block { position } else { 0 }][which];
+            float.write(block, 0, value);
+            if let (FloatKind::Ieee(dtype), false) = (float.kind, float.read(block.as_block(), 0).is_finite()) {
+                return Err(Error::Scale { row, value, dtype });
             }
         }
     }

@@ -3,7 +3,7 @@
 use cubecl::device::WgpuDeviceKind;
 use cubecl::server::Handle;
 use cubecl::{Device, prelude::Client};
-use kukri_formats::description::Home;
+use kukri_formats::description::FloatKind;
 use kukri_formats::{DType, Format, Group, Int4, Int4Mode, Matrix};
 use kukri_kernels::{Launch, packed::Layout};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
@@ -54,22 +54,9 @@ fn check_format(format: Format) {
 
 /// Gives the matrix's f16 scales and offsets random bits under `mask`. Vulkan may flush the other types' subnormals.
 fn with_any_halves(matrix: &Matrix, mask: u16) -> Matrix<'static> {
-    let (description, mut bytes) = (matrix.format().description(), matrix.bytes().to_vec());
-    let floats = description.factors().map(|factor| factor.float);
     let mut rng = SmallRng::seed_from_u64(1);
-    for float in floats.filter(|float| float.dtype == DType::F16) {
-        let mut fill = |home: &mut [u8]| {
-            home[float.byte as usize..][..2].copy_from_slice(&(rng.next_u32() as u16 & mask).to_le_bytes());
-        };
-        for row in bytes.chunks_mut(matrix.row_bytes()) {
-            let (header, blocks) = row.split_at_mut(description.row_header_bytes as usize);
-            match float.home {
-                Home::RowHeader => fill(header),
-                Home::Block => blocks.chunks_mut(description.block_bytes as usize).for_each(&mut fill),
-            }
-        }
-    }
-    Matrix::new(matrix.format(), matrix.rows(), matrix.columns(), bytes).unwrap()
+    let mut any_half = || DType::F16.read(&(rng.next_u32() as u16 & mask).to_le_bytes());
+    matrix.map_floats(|float, value| if float.kind == FloatKind::Ieee(DType::F16) { any_half() } else { value })
 }
 
 fn check(client: &Client, matrix: &Matrix) {

@@ -1,7 +1,7 @@
 //! What a device must provide. Callers have validated every operand.
 
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
-use kukri_ops::LinearOp;
+use kukri_ops::{LinearOp, LookupOp, QuantizeOp, WeightView};
 use std::{any::Any, ops::Range, sync::Arc, time::Duration};
 
 /// Memory of one backend: a tensor's buffer or a packed weight. Only that backend looks inside.
@@ -26,8 +26,10 @@ impl Storage {
 ///
 /// Y may share a buffer with the others, but overlaps only the residual, and then element for element.
 pub(crate) struct LinearOperands<'a> {
+    /// What [`Backend::pack`] made, or the buffer of raw blocks.
     pub weight: &'a Storage,
     pub x: &'a Storage,
+    pub ids: Option<&'a Storage>,
     pub bias: Option<&'a Storage>,
     pub residual: Option<&'a Storage>,
     pub y: &'a Storage,
@@ -43,14 +45,20 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn clear(&self, buffer: &Storage) -> Result<()>;
     fn upload(&self, bytes: &[u8]) -> Result<Storage>;
     fn download(&self, buffer: &Storage, bytes: Range<usize>) -> Result<Vec<u8>>;
+    /// Replaces the bytes of a buffer from `offset` on, in the order of the queue.
+    fn overwrite(&self, buffer: &Storage, offset: usize, bytes: &[u8]) -> Result<()>;
 
-    /// Copies a matrix into the layout that this backend's kernels read.
-    fn pack(&self, matrix: &Matrix) -> Result<Storage>;
-    /// The bytes that [`Backend::pack`] was given.
+    /// Copies a matrix into the layout that this backend's kernels read, as the stack that `view` makes of its rows.
+    fn pack(&self, matrix: &Matrix, view: &WeightView) -> Result<Storage>;
+    /// The same for raw blocks on this device.
+    fn pack_blocks(&self, buffer: &Storage, view: &WeightView) -> Result<Storage>;
+    /// The bytes that were packed.
     fn unpack(&self, weight: &Storage) -> Result<Vec<u8>>;
-    /// Writes the weight's N x K exact values to a buffer, as f32.
-    fn dequantize(&self, weight: &Storage, out: &Storage) -> Result<()>;
-    /// M and N are at least one.
+    /// There is at least one row to write.
+    fn lookup(&self, op: &LookupOp, weight: &Storage, ids: Option<&Storage>, y: &Storage) -> Result<()>;
+    /// There is at least one row to write, and the blocks do not overlap `x`.
+    fn quantize(&self, op: &QuantizeOp, x: &Storage, blocks: &Storage) -> Result<()>;
+    /// There is at least one output.
     fn linear(&self, op: &LinearOp, operands: &LinearOperands) -> Result<()>;
 
     fn synchronize(&self) -> Result<()>;

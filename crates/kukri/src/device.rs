@@ -82,6 +82,12 @@ impl Device {
         self.0.info()
     }
 
+    /// Refuses an operand that is not where the weight is.
+    pub(crate) fn check_holds(&self, operand: &'static str, device: &Device) -> Result<()> {
+        let (actual, expected) = (device.id(), self.id());
+        if actual == expected { Ok(()) } else { Err(Error::WrongDevice { operand, actual, expected }) }
+    }
+
     /// Waits for all queued work.
     pub fn synchronize(&self) -> Result<()> {
         self.0.synchronize()

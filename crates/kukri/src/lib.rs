@@ -12,10 +12,12 @@
 //! ```
 
 mod backend;
+mod blocks;
 mod cpu;
 pub mod cuda;
 mod device;
 mod error;
+mod indices;
 mod linear;
 mod tensor;
 mod weight;
@@ -28,10 +30,12 @@ struct Manual;
 pub use kukri_formats as formats;
 pub use kukri_ops as ops;
 
+pub use blocks::Blocks;
 pub use device::{Ceilings, Device, DeviceId, DeviceInfo};
 pub use error::{Error, Result};
 pub use formats::{DType, Format, Matrix};
-pub use linear::{Linear, linear};
+pub use indices::Indices;
+pub use linear::{Linear, linear, moe_linear};
 pub use ops::{Activation, Precision};
 pub use tensor::Tensor;
 pub use weight::Weight;

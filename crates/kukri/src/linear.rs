@@ -1,12 +1,21 @@
 //! The quantized product and its fused epilogue.
 
 use crate::backend::LinearOperands;
-use crate::{Activation, DType, Error, Precision, Result, Tensor, Weight};
-use kukri_ops::{LinearOp, LinearOptions};
+use crate::{Activation, DType, Error, Indices, Precision, Result, Tensor, Weight};
+use kukri_ops::{LinearOp, LinearOptions, LinearViews};
 
 /// `x · weightᵀ` for `x` of `[..., K]`, giving `[..., N]` in the type of `x`.
+///
+/// A stack of `[B, N, K]` takes `x` of `[C, M, K]`, where each matrix serves C / B consecutive entries.
 pub fn linear(x: &Tensor, weight: &Weight) -> Result<Tensor> {
     Linear::new(weight).apply(x)
+}
+
+/// Each token of `x` times each of its experts in a `weight` of `[experts, N, K]`, giving `[tokens, used, N]`.
+///
+/// See [`Linear::experts`].
+pub fn moe_linear(x: &Tensor, weight: &Weight, ids: &Indices) -> Result<Tensor> {
+    Linear::new(weight).experts(ids).apply(x)
 }
 
 /// `activation(x · weightᵀ + bias) + residual`, in one kernel.
@@ -14,6 +23,7 @@ pub fn linear(x: &Tensor, weight: &Weight) -> Result<Tensor> {
 #[must_use]
 pub struct Linear<'a> {
     weight: &'a Weight,
+    ids: Option<&'a Tensor>,
     bias: Option<&'a Tensor>,
     residual: Option<&'a Tensor>,
     output_dtype: Option<DType>,
@@ -22,10 +32,17 @@ pub struct Linear<'a> {
 
 impl<'a> Linear<'a> {
     pub fn new(weight: &'a Weight) -> Self {
-        Linear { weight, bias: None, residual: None, output_dtype: None, options: LinearOptions::default() }
+        Linear { weight, ids: None, bias: None, residual: None, output_dtype: None, options: LinearOptions::default() }
     }
 
-    /// Adds `[N]` values, of any type, to every token's product.
+    /// Sends each token to the experts that its row of `ids`, `[tokens, used]`, names. The host never reads them.
+    ///
+    /// `x` is `[tokens, K]`, or `[tokens, used, K]` with an input for each choice. An id out of range gives zeros.
+    pub fn experts(self, ids: &'a Indices) -> Self {
+        Linear { ids: Some(&ids.0), ..self }
+    }
+
+    /// Adds `[N]` values, of any type, to every token's product; with experts, `[experts, N]`.
     pub fn bias(self, bias: &'a Tensor) -> Self {
         Linear { bias: Some(bias), ..self }
     }
@@ -50,7 +67,7 @@ impl<'a> Linear<'a> {
 
     /// Queues the product on the device of `x` and returns its output.
     pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
-        let shape = LinearOp::output_shape(self.weight.shape(), &x.view)?;
+        let shape = LinearOp::output_shape(&self.weight.view, &x.view, self.ids.map(|ids| &ids.view))?;
         let y = Tensor::unwritten(&x.device, &shape, self.output_dtype.unwrap_or(x.dtype()))?;
         self.apply_into(x, &y)?;
         Ok(y)
@@ -59,32 +76,30 @@ impl<'a> Linear<'a> {
     /// Queues the product into `y`, in its type. `y` may be the residual, but overlaps no other operand.
     pub fn apply_into(&self, x: &Tensor, y: &Tensor) -> Result<()> {
         let (op, operands) = self.validate(x, y)?;
-        if op.m() == 0 || op.n() == 0 {
+        if op.m() == 0 {
             return Ok(());
         }
         x.device.0.linear(&op, &operands)
     }
 
     pub(crate) fn validate(&self, x: &'a Tensor, y: &'a Tensor) -> Result<(LinearOp, LinearOperands<'a>)> {
-        let Linear { weight, bias, residual, options, .. } = *self;
-        let inputs = [("x", Some(x)), ("the bias", bias), ("the residual", residual)];
+        let Linear { weight, ids, bias, residual, options, .. } = *self;
+        let inputs = [("x", Some(x)), ("the tensor of ids", ids), ("the bias", bias), ("the residual", residual)];
         for (operand, tensor) in inputs.into_iter().chain([("the output", Some(y))]) {
-            let expected = weight.device.id();
-            if let Some(actual) = tensor.map(|tensor| tensor.device.id()).filter(|&id| id != expected) {
-                return Err(Error::WrongDevice { operand, actual, expected });
-            }
+            tensor.map(|tensor| weight.device.check_holds(operand, &tensor.device)).transpose()?;
         }
-        let [bias_view, residual_view] = [bias, residual].map(|tensor| tensor.map(|tensor| &tensor.view));
-        let op = LinearOp::new(weight.format(), weight.shape(), &x.view, bias_view, residual_view, &y.view, options)?;
+        let view = |tensor: Option<&'a Tensor>| tensor.map(|tensor| &tensor.view);
+        let views = LinearViews { x: &x.view, ids: view(ids), bias: view(bias), residual: view(residual), y: &y.view };
+        let op = LinearOp::new(weight.view, views, options)?;
 
         // Each residual is read just before its own output is written, so those two may coincide.
-        let in_place = op.residual == Some(op.y);
-        for &(operand, tensor) in &inputs[..if in_place { 2 } else { 3 }] {
+        let in_place = op.residual == Some(op.y) && op.batch.iter().all(|axis| axis.residual == axis.y);
+        for &(operand, tensor) in &inputs[..if in_place { 3 } else { 4 }] {
             if tensor.is_some_and(|tensor| tensor.overlaps(y)) {
                 return Err(Error::Aliased(operand));
             }
         }
-        let [bias, residual] = [bias, residual].map(|tensor| tensor.map(|tensor| &tensor.storage));
-        Ok((op, LinearOperands { weight: &weight.storage, x: &x.storage, bias, residual, y: &y.storage }))
+        let [ids, bias, residual] = [ids, bias, residual].map(|tensor| tensor.map(|tensor| &tensor.storage));
+        Ok((op, LinearOperands { weight: &weight.storage, x: &x.storage, ids, bias, residual, y: &y.storage }))
     }
 }

@@ -11,13 +11,19 @@ pub enum Error {
     )]
     Shape { operand: &'static str, actual: Vec<usize>, expected: Vec<usize>, rows: usize, columns: usize },
     #[error(
-        "the leading axes of {operand} (shape {shape:?}, strides {strides:?}) do not merge into one: pass one matrix at a time"
+        "the leading axes of {operand} (shape {shape:?}, strides {strides:?}) do not merge into few enough: pass one matrix at a time"
     )]
     Unmergeable { operand: &'static str, shape: Vec<usize>, strides: Vec<usize> },
     #[error("the output's strides {0:?} make its elements overlap: give it a row-major or column-major layout")]
     OverlappingOutput(Vec<usize>),
     #[error("{what} is {extent}, above the limit of {limit}: split the operation")]
     TooLarge { what: &'static str, extent: usize, limit: usize },
+    #[error("{operand} is {actual:?}, which does not suit a weight of {weight:?}: {needs}")]
+    Stack { operand: &'static str, actual: Vec<usize>, weight: Vec<usize>, needs: &'static str },
+    #[error("a device quantizes to q4_0, q4_1, q5_0, q5_1, q8_0 and iq4_nl, not {0}: use Matrix::quantize on the host")]
+    NoDeviceQuantizer(kukri_formats::Format),
+    #[error(transparent)]
+    Format(#[from] kukri_formats::Error),
     #[error("invalid view: {0}")]
     View(String),
 }

@@ -1,10 +1,16 @@
 //! The vocabulary that every backend shares: tensor views, operations, their validation and their f64 reference.
 
+mod batch;
 mod error;
 mod linear;
 pub mod reference;
+mod rows;
 mod view;
+mod weight;
 
+pub use batch::Axis;
 pub use error::{Error, Result};
-pub use linear::{Activation, LinearOp, LinearOptions, MAX_EXTENT, Precision};
+pub use linear::{Activation, LinearOp, LinearOptions, LinearViews, MAX_EXTENT, Precision};
+pub use rows::{LookupOp, QuantizeOp};
 pub use view::{View, View2};
+pub use weight::WeightView;

@@ -137,7 +137,7 @@ pub fn error_bound(arithmetic: Arithmetic, format: Format, x: DType, y: DType, i
         Arithmetic::F32 => 1e-5 + rounding,
         Arithmetic::Int8 if inputs == Inputs::Outliers => 4e-2,
         Arithmetic::Int8 => 1e-2,
-        Arithmetic::TensorCores if x == DType::Bf16 && format.description().offset.is_some() => 1e-2,
+        Arithmetic::TensorCores if x == DType::Bf16 && format.description().is_asymmetric() => 1e-2,
         Arithmetic::TensorCores if x == DType::Bf16 => 6e-3,
         Arithmetic::TensorCores if y == DType::Bf16 => 2e-3 + rounding,
         Arithmetic::TensorCores => 2e-3,

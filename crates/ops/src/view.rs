@@ -114,6 +114,18 @@ impl View {
         Ok(view)
     }
 
+    /// Whether no two elements share a place.
+    pub(crate) fn is_disjoint(&self) -> bool {
+        nests(self.shape.iter().copied().zip(self.strides.iter().copied()))
+    }
+
+    /// The last axis, repeated `rows` times.
+    pub(crate) fn rows(&self, rows: usize, row_stride: usize) -> View2 {
+        let (columns, column_stride) = (self.shape[self.shape.len() - 1], self.strides[self.shape.len() - 1]);
+        let row_stride = if rows == 1 { columns * column_stride } else { row_stride };
+        View2 { dtype: self.dtype, rows, columns, row_stride, column_stride, offset: self.offset }
+    }
+
     /// Merges all axes but the last into rows. `operand` names the view in the error.
     pub(crate) fn merged(&self, operand: &'static str) -> Result<View2> {
         let mut axes = self.shape.iter().copied().zip(self.strides.iter().copied()).rev();
@@ -137,15 +149,14 @@ impl View2 {
     pub fn byte(&self, row: usize, column: usize) -> usize {
         (self.offset + row * self.row_stride + column * self.column_stride) * self.dtype.size()
     }
+}
 
-    /// Whether the rows, or else the columns, each take their own stretch of the buffer.
-    pub(crate) fn is_disjoint(&self) -> bool {
-        let nested = |(inner_len, inner_stride): (usize, usize), (outer_len, outer_stride): (usize, usize)| {
-            (inner_len == 1 || inner_stride > 0) && (outer_len == 1 || outer_stride > (inner_len - 1) * inner_stride)
-        };
-        let (rows, columns) = ((self.rows, self.row_stride), (self.columns, self.column_stride));
-        self.rows * self.columns == 0 || nested(columns, rows) || nested(rows, columns)
-    }
+/// Whether each axis, given as a length and a stride, steps over all that the finer ones reach.
+pub(crate) fn nests(axes: impl Iterator<Item = (usize, usize)>) -> bool {
+    let mut axes: Vec<_> = axes.filter(|&(len, _)| len != 1).collect();
+    axes.sort_by_key(|&(_, stride)| stride);
+    let step_over = |reach, &(len, stride): &(usize, usize)| (stride > reach).then(|| reach + (len - 1) * stride);
+    axes.iter().any(|&(len, _)| len == 0) || axes.iter().try_fold(0, step_over).is_some()
 }
 
 #[cfg(test)]
@@ -183,7 +194,7 @@ mod tests {
 
         #[test]
         fn a_disjoint_view_repeats_no_element(view in views()) {
-            if view.merged("y").is_ok_and(|merged| merged.is_disjoint()) {
+            if view.is_disjoint() {
                 prop_assert_eq!(bytes(&view).into_iter().collect::<HashSet<_>>().len(), view.element_count());
             }
         }

@@ -1,6 +1,7 @@
 //! Writing matrices: what comes back, and what is refused.
 
 use crate::{assert_refused, seeded};
+use kukri_formats::description::BlockMut;
 use kukri_formats::{DType, Format, Group, Int4, Int4Mode, Matrix};
 use proptest::{collection::vec, prelude::*, sample::select};
 
@@ -17,13 +18,15 @@ proptest! {
         let multipliers = description.factors().filter_map(|factor| factor.multiplier);
         let original = Matrix::random(format, 1, description.block_len as usize, seed)?;
         for integer in multipliers.chain([description.code]) {
-            let index = index % (description.block_len / integer.every);
-            let value = (stored % (1 << integer.bits())) as i32 - integer.zero() as i32;
-            let mut block = original.bytes().to_vec();
-            integer.write(&mut block, index, value);
-            prop_assert_eq!(integer.read(&block, index), value);
-            integer.write(&mut block, index, integer.read(original.bytes(), index));
-            prop_assert_eq!(block, original.bytes());
+            let weight = index % description.block_len;
+            let value = (stored % (1 << integer.bits())) as i32 * integer.step() - integer.bias();
+            let mut bytes = original.bytes().to_vec();
+            let mut block = BlockMut { row_header: &mut [], bytes: &mut bytes };
+            let before = integer.read(block.as_block(), weight);
+            integer.write(&mut block, weight, value);
+            prop_assert_eq!(integer.read(block.as_block(), weight), value);
+            integer.write(&mut block, weight, before);
+            prop_assert_eq!(bytes, original.bytes());
         }
     }
 

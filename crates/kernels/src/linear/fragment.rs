@@ -95,7 +95,7 @@ impl Decoder {
 
     /// The stored code that decodes to the rounded offset. Mid-range keeps that offset, and so its error, small.
     fn centre(self) -> u32 {
-        self.layout.description().centre()
+        self.layout.description().centre() as u32
     }
 
     /// One step is exact only if the scale times the centre is.
@@ -165,7 +165,7 @@ pub fn load_factors(tile: u32, gain: f32, #[comptime] decoder: Decoder) -> Facto
             scales.push(scale * (gain * comptime![decoder.scale_boost(row)]));
             if comptime![decoder.has_offset()] {
                 let mut offset = factor(&header, true, row, group, layout, Target::Cuda);
-                let recentring = comptime![decoder.centre() as f32 - layout.description().code.zero() as f32];
+                let recentring = comptime![decoder.centre() as f32 - layout.description().code.bias() as f32];
                 if comptime![recentring != 0.0] {
                     offset = fma(scale, recentring.runtime(), offset);
                 }

@@ -11,7 +11,7 @@ use super::{
 use crate::packed::{CHUNK, Layout, QUARTER};
 use crate::{Kernel, Launch, TensorMap};
 use kukri_formats::DType;
-use kukri_ops::{LinearOp, LinearOptions, Precision, View2};
+use kukri_ops::{LinearOp, LinearOptions, Precision, View2, WeightView};
 
 /// Staged activations take at most about this much scratch; more tokens go in several rounds.
 const STAGING_BYTES: usize = 256 << 20;
@@ -45,7 +45,8 @@ impl Call {
         };
         let options = LinearOptions { activation: None, precision: problem.precision };
         let (x, y) = (rows(problem.x, problem.k), rows(y, problem.n));
-        let op = LinearOp { format: problem.layout.format, x, bias: None, residual: None, y, options };
+        let weight = WeightView::packed(problem.layout.format, &[y.columns, x.columns]);
+        let op = LinearOp::plain(weight.expect("the shape suits the format"), x, y, options);
         Call { op, gain: Gain::UNIT, addresses: Addresses::default() }
     }
 
@@ -57,7 +58,7 @@ impl Call {
     fn problem_of(&self, tokens: usize) -> Problem {
         let op = &self.op;
         let [m, n, k] = [tokens, op.n(), op.k()].map(|extent| extent as u32);
-        Problem { layout: Layout::new(op.format), x: op.x.dtype, m, n, k, precision: op.options.precision }
+        Problem { layout: Layout::new(op.weight.format()), x: op.x.dtype, m, n, k, precision: op.options.precision }
     }
 
     /// The scratch that [`Call::launches`] needs. What it holds beforehand does not matter.
@@ -159,7 +160,7 @@ impl Call {
     }
 
     fn decoder(&self) -> Decoder {
-        Decoder::new(Layout::new(self.op.format), self.op.x.dtype)
+        Decoder::new(Layout::new(self.op.weight.format()), self.op.x.dtype)
     }
 
     fn epilogue(&self) -> Epilogue {

@@ -28,15 +28,18 @@ pub fn factor(
     if comptime![layout.factor(of_offset).is_some()] {
         let factor = comptime![layout.factor(of_offset).unwrap()];
         let start = comptime![layout.header_bit(Field { of_offset, multiplier: false }, row, group)];
-        let dtype = comptime![factor.float.dtype];
+        let dtype = comptime![match factor.float.kind {
+            kukri_formats::description::FloatKind::Ieee(dtype) => dtype,
+            _ => todo!(),
+        }];
         result = widen(bits_at(header, start, comptime![dtype.size() as u32 * 8]), dtype, target);
         if comptime![factor.multiplier.is_some()] {
             let integer = comptime![factor.multiplier.unwrap()];
             let start = comptime![layout.header_bit(Field { of_offset, multiplier: true }, row, group)];
             let stored = bits_at(header, start, comptime![integer.bits()]) & comptime![(1u32 << integer.bits()) - 1];
-            result *= unbias(stored, comptime![integer.zero()]);
+            result *= unbias(stored, comptime![integer.bias() as u32]);
         }
-        if comptime![factor.negated] {
+        if comptime![factor.constant < 0.0] {
             result = f32::reinterpret(u32::reinterpret(result) ^ 0x8000_0000u32);
         }
     }
@@ -119,7 +122,7 @@ pub fn exact_weights(
         #[unroll]
         for half in 0..2u32 {
             let mut weight =
-                unbias((both >> (16 * half)) & 0xffff, comptime![layout.description().code.zero()]) * scale;
+                unbias((both >> (16 * half)) & 0xffff, comptime![layout.description().code.bias() as u32]) * scale;
             if comptime![layout.description().offset.is_some()] {
                 weight += factor(&header, true, row, group, layout, target);
             }

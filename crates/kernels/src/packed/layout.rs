@@ -152,8 +152,8 @@ impl Layout {
         let mut fields = Vec::new();
         for of_offset in [false, true] {
             let Some(Factor { float, multiplier, .. }) = self.factor(of_offset) else { continue };
-            let count = if float.home == Home::Block { CHUNK / self.description().block_len } else { 1 };
-            fields.push((Field { of_offset, multiplier: false }, count, float.dtype.size() as u32 * 8));
+            let count = if float.bits.home == Home::Block { CHUNK / self.description().block_len } else { 1 };
+            fields.push((Field { of_offset, multiplier: false }, count, float.bits.bits()));
             fields.extend(multiplier.map(|m| (Field { of_offset, multiplier: true }, CHUNK / m.every, m.bits())));
         }
         fields
@@ -224,7 +224,7 @@ impl Layout {
     }
 
     fn integer_bits(self, integer: Integer, row: u32, column: u32) -> Vec<SourceBit> {
-        let source = |(bit, inverted)| SourceBit { row, bit, home: Home::Block, inverted };
+        let source = |(bit, inverted)| SourceBit { row, bit, home: integer.home, inverted };
         self.description().integer_bits(integer, column).map(source).collect()
     }
 
@@ -233,9 +233,7 @@ impl Layout {
         if let Some(integer) = multiplier.filter(|_| field.multiplier) {
             return self.integer_bits(integer, row, column);
         }
-        let start = self.description().block_start(column) + float.byte * 8;
-        let bits = start..start + float.dtype.size() as u32 * 8;
-        bits.map(|bit| SourceBit { row, bit, home: float.home, inverted: false }).collect()
+        self.integer_bits(float.bits, row, column)
     }
 }
 

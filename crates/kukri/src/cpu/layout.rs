@@ -13,7 +13,7 @@
 
 use super::simd::{LANES, Word};
 use crate::DType;
-use kukri_formats::description::{Description, Factor, Home, Integer};
+use kukri_formats::description::{Description, Factor, FloatKind, Home, Integer};
 use std::collections::BTreeMap;
 
 /// Columns in a span. Every format's block divides it.
@@ -105,8 +105,8 @@ impl Layout {
             span: builder.span.finish(span_bytes),
             factor_words,
             code_bits: description.code.bits() as usize,
-            code_zero: description.code.zero(),
-            pivot: description.centre(),
+            code_zero: description.code.bias() as u32,
+            pivot: description.centre() as u32,
             groups_per_chunk: CHUNK / group_len,
             scale,
             offset,
@@ -127,19 +127,21 @@ struct Builder<'a> {
 }
 
 impl Builder<'_> {
-    fn factor(&mut self, Factor { float, multiplier, negated }: Factor) -> FactorLayout {
-        let (moves, float_len) = match float.home {
+    fn factor(&mut self, Factor { float, multiplier, constant }: Factor) -> FactorLayout {
+        let FloatKind::Ieee(dtype) = float.kind else { todo!() };
+        let negated = constant < 0.0;
+        let (moves, float_len) = match float.bits.home {
             Home::RowHeader => (&mut self.header, SPAN),
             Home::Block => (&mut self.span, self.description.block_len as usize),
         };
-        let bits = 8 * float.dtype.size() as u32;
+        let bits = 8 * dtype.size() as u32;
         let mut floats = [None; MAX_GROUPS_PER_SPAN];
         for column in (0..SPAN).step_by(float_len) {
-            let start = self.description.block_start(column as u32) + 8 * float.byte;
-            floats[column / self.group_len] = Some(moves.append((start..start + bits).map(|at| (at, false)), bits));
+            floats[column / self.group_len] =
+                Some(moves.append(self.description.integer_bits(float.bits, column as u32), bits));
         }
         let multipliers = multiplier.map(|integer| self.multipliers(integer));
-        FactorLayout { dtype: float.dtype, home: float.home, negated, floats, multipliers }
+        FactorLayout { dtype, home: float.bits.home, negated, floats, multipliers }
     }
 
     fn multipliers(&mut self, integer: Integer) -> Multipliers {
@@ -148,7 +150,7 @@ impl Builder<'_> {
             let field = self.span.append(self.description.integer_bits(integer, column as u32), integer.bits());
             fields[column / self.group_len..].fill(field);
         }
-        Multipliers { fields, mask: (1 << integer.bits()) - 1, zero: integer.zero() }
+        Multipliers { fields, mask: (1 << integer.bits()) - 1, zero: integer.bias() as u32 }
     }
 
     fn codes(&mut self, first_word: u32) {

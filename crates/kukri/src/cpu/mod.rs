@@ -22,7 +22,7 @@ mod simd;
 use crate::backend::{Backend, LinearOperands, Storage};
 use crate::{Ceilings, DType, DeviceId, DeviceInfo, Matrix, Result};
 use kernels::Kernels;
-use kukri_ops::{LinearOp, View2};
+use kukri_ops::{LinearOp, LookupOp, QuantizeOp, View2, WeightView};
 use memory::Buffer;
 use packed::Packed;
 use pool::Turn;
@@ -91,7 +91,19 @@ impl<S: Simd> Backend for Cpu<S> {
         Ok(copy)
     }
 
-    fn pack(&self, matrix: &Matrix) -> Result<Storage> {
+    fn overwrite(&self, _: &Storage, _: usize, _: &[u8]) -> Result<()> {
+        todo!()
+    }
+
+    fn pack_blocks(&self, _: &Storage, _: &WeightView) -> Result<Storage> {
+        todo!()
+    }
+
+    fn quantize(&self, _: &QuantizeOp, _: &Storage, _: &Storage) -> Result<()> {
+        todo!()
+    }
+
+    fn pack(&self, matrix: &Matrix, _: &WeightView) -> Result<Storage> {
         let turn = Turn::wait();
         let packed = Packed::new(self.0, matrix, &turn)?;
         let weight = Weight { kernels: kernels::select(self.0, &packed.layout), packed, anisotropic: false };
@@ -102,7 +114,7 @@ impl<S: Simd> Backend for Cpu<S> {
         weight.get::<Weight>().packed.unpack(&Turn::wait())
     }
 
-    fn dequantize(&self, weight: &Storage, out: &Storage) -> Result<()> {
+    fn lookup(&self, _: &LookupOp, weight: &Storage, _: Option<&Storage>, out: &Storage) -> Result<()> {
         let (turn, Weight { packed, kernels, .. }) = (Turn::wait(), weight.get());
         let (rows, columns) = (packed.rows, packed.columns);
         let view = View2 { dtype: DType::F32, rows, columns, row_stride: columns, column_stride: 1, offset: 0 };

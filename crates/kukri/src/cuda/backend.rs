@@ -11,7 +11,7 @@ use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use cudarc::driver::sys;
 use kukri_kernels::linear::{Addresses, Call, Plan};
 use kukri_kernels::{Launch, ceilings};
-use kukri_ops::LinearOp;
+use kukri_ops::{LinearOp, LookupOp, QuantizeOp, WeightView};
 use std::{ops::Range, sync::Arc, time::Duration};
 
 /// Far more than any L2 holds.
@@ -50,9 +50,9 @@ impl Cuda {
         for kernel in call.kernels(plan) {
             self.context().function(&kernel)?;
         }
-        let LinearOperands { weight, x, bias, residual, y } = *operands;
+        let LinearOperands { weight, x, ids, bias, residual, y } = *operands;
         self.queue.submit(
-            [weight, x, y].into_iter().chain(bias).chain(residual),
+            [weight, x, y].into_iter().chain(ids).chain(bias).chain(residual),
             call.scratch_bytes(),
             |stream, scratch| {
                 call.launches(plan, scratch).iter().try_for_each(|launch| {
@@ -108,7 +108,19 @@ impl Backend for Cuda {
         Ok(bytes)
     }
 
-    fn pack(&self, matrix: &Matrix) -> Result<Storage> {
+    fn overwrite(&self, _: &Storage, _: usize, _: &[u8]) -> Result<()> {
+        todo!()
+    }
+
+    fn pack_blocks(&self, _: &Storage, _: &WeightView) -> Result<Storage> {
+        todo!()
+    }
+
+    fn quantize(&self, _: &QuantizeOp, _: &Storage, _: &Storage) -> Result<()> {
+        todo!()
+    }
+
+    fn pack(&self, matrix: &Matrix, _: &WeightView) -> Result<Storage> {
         Ok(Storage::new(Packed::new(self.queue.immediate("loading weights")?, matrix)?))
     }
 
@@ -116,7 +128,7 @@ impl Backend for Cuda {
         weight.get::<Packed>().unpack(self.queue.immediate("copying from the GPU")?)
     }
 
-    fn dequantize(&self, weight: &Storage, out: &Storage) -> Result<()> {
+    fn lookup(&self, _: &LookupOp, weight: &Storage, _: Option<&Storage>, out: &Storage) -> Result<()> {
         let packed = weight.get::<Packed>();
         let launch = packed.layout.dequantize(packed.rows, packed.columns);
         let buffers = [packed.tiles.address, out.get::<Buffer>().address];

@@ -31,7 +31,7 @@ pub fn kernels() -> Vec<(String, Kernel)> {
         let op = &call.op;
         let fused = op.options.activation.map_or(String::new(), |activation| format!("_{activation:?}"));
         let shape = format!("{}x{}_m{}", op.n(), op.k(), op.m());
-        let name = format!("{}::{}_{:?}_{shape}{fused}", op.format, op.x.dtype, op.options.precision);
+        let name = format!("{}::{}_{:?}_{shape}{fused}", op.weight.format(), op.x.dtype, op.options.precision);
         (name.to_lowercase(), call.kernels(&call.problem().plan(&Gpu::H100)).collect())
     }));
 

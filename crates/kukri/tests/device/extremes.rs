@@ -2,7 +2,7 @@
 
 use crate::case::{Case, FEW_AND_MANY, FORMATS, INT4, INT4_AFFINE, all, assert_same_bits, check_all, label};
 use crate::{Outcome, Suite, on_cpu};
-use kukri::formats::description::Home;
+use kukri::formats::description::FloatKind;
 use kukri::ops::reference::Inputs;
 use kukri::{DType, Device, Format, Matrix, Tensor, Weight, linear};
 
@@ -38,7 +38,11 @@ pub fn register(suite: &mut Suite) {
         suite
             .add_where(on_cpu, format!("extremes::largest_codes::{name}"), move |device| largest_codes(device, format));
         if let Some(scale) = format.description().scale {
-            let [tiny, huge] = if scale.float.dtype == DType::F16 { [1e-6, 6e4] } else { [1e-12, 1e12] };
+            let [tiny, huge] = match scale.float.kind {
+                FloatKind::Ieee(DType::F16) => [1e-6, 6e4],
+                FloatKind::UnsignedE4m3 => [4e-3, 448.0],
+                _ => [1e-12, 1e12],
+            };
             for (size, largest) in [("tiny", tiny), ("huge", huge)] {
                 let cases = cases(format, &[DType::Bf16, DType::F32], |case| case);
                 suite.add(format!("extremes::{size}_scales::{name}"), move |device| {
@@ -67,31 +71,20 @@ fn cases(format: Format, dtypes: &[DType], adjust: impl Fn(Case) -> Case) -> Vec
     dtypes.iter().flat_map(|&dtype| FEW_AND_MANY.map(|m| adjust(Case::new(format, m).dtype(dtype)))).collect()
 }
 
-/// The type and the first byte of every stored scale and offset.
-fn floats(matrix: &Matrix) -> Vec<(DType, usize)> {
-    let description = matrix.format().description();
-    let (header_bytes, block_bytes) = (description.row_header_bytes as usize, description.block_bytes as usize);
+/// Every stored scale and offset.
+fn floats(matrix: &Matrix) -> Vec<f32> {
     let mut floats = Vec::new();
-    for row in (0..matrix.bytes().len()).step_by(matrix.row_bytes()) {
-        for float in description.factors().map(|factor| factor.float) {
-            let homes = match float.home {
-                Home::RowHeader => row..row + 1,
-                Home::Block => row + header_bytes..row + matrix.row_bytes(),
-            };
-            floats.extend(homes.step_by(block_bytes).map(|home| (float.dtype, home + float.byte as usize)));
-        }
-    }
+    matrix.map_floats(|_, value| {
+        floats.push(value);
+        value
+    });
     floats
 }
 
 /// The same codes, with every stored scale and offset multiplied so that the greatest is `largest`.
 fn rescaled(matrix: &Matrix, largest: f32) -> Outcome<Matrix<'static>> {
-    let (floats, mut bytes) = (floats(matrix), matrix.bytes().to_vec());
-    let greatest = floats.iter().map(|&(dtype, at)| dtype.read(&bytes[at..]).abs()).fold(0.0, f32::max);
-    for (dtype, at) in floats {
-        dtype.write(dtype.read(&bytes[at..]) / greatest * largest, &mut bytes[at..]);
-    }
-    Ok(Matrix::new(matrix.format(), matrix.rows(), matrix.columns(), bytes)?)
+    let greatest = floats(matrix).into_iter().map(f32::abs).fold(0.0, f32::max);
+    Ok(matrix.map_floats(|_, value| value / greatest * largest))
 }
 
 /// The largest codes meet the largest int8 activations, which would saturate a sum kept in 16 bits for too long.
@@ -99,11 +92,9 @@ fn largest_codes(device: &Device, format: Format) -> Outcome {
     let case = Case { values: |_, _| -1.0, ..Case::new(format, 2).dtype(DType::F32) };
     let random = case.matrix()?;
     all([0xff, 0x77, 0x80].map(|codes| {
-        let mut bytes = vec![codes; random.bytes().len()];
-        for (dtype, at) in floats(&random) {
-            dtype.write(dtype.read(&random.bytes()[at..]), &mut bytes[at..]);
-        }
-        case.check_with(device, &Matrix::new(format, case.n, case.k, bytes)?)
+        let (filled, mut floats) = (vec![codes; random.bytes().len()], floats(&random).into_iter());
+        let matrix = Matrix::new(format, case.n, case.k, filled)?;
+        case.check_with(device, &matrix.map_floats(|_, _| floats.next().expect("the shapes are the same")))
     }))
 }
 

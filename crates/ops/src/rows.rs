@@ -1,0 +1,52 @@
+//! Operations between a weight's rows and dense ones: dequantization, look-up and quantization.
+
+use crate::{Error, Result, View, View2, WeightView};
+use kukri_formats::Format;
+
+/// Writes exact weights, rounded to the type of `y`. Rows count through all of a stack's matrices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LookupOp {
+    pub weight: WeightView,
+    /// The i32 numbers of the rows to take, in row-major order; every row where absent. One out of range gives zeros.
+    pub ids: Option<View2>,
+    /// Contiguous, with K columns.
+    pub y: View2,
+}
+
+impl LookupOp {
+    pub fn output_shape(weight: &WeightView, ids: Option<&View>) -> Vec<usize> {
+        ids.map_or_else(|| weight.shape(), |ids| [ids.shape(), &[weight.columns()]].concat())
+    }
+
+    /// `y` is contiguous, and has [`LookupOp::output_shape`].
+    pub fn new(weight: WeightView, ids: Option<&View>, y: &View) -> Result<LookupOp> {
+        Ok(LookupOp { weight, ids: ids.map(|ids| ids.merged("the ids")).transpose()?, y: y.merged("the output")? })
+    }
+}
+
+/// Quantizes each row of `x` into the same row of raw blocks, which do not overlap.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct QuantizeOp {
+    pub x: View,
+    pub blocks: WeightView,
+}
+
+impl QuantizeOp {
+    /// The formats that every device can write: those of a KV cache.
+    pub const FORMATS: [Format; 6] =
+        [Format::Q4_0, Format::Q4_1, Format::Q5_0, Format::Q5_1, Format::Q8_0, Format::IQ4_NL];
+
+    pub fn new(x: &View, blocks: WeightView) -> Result<QuantizeOp> {
+        if !QuantizeOp::FORMATS.contains(&blocks.format()) {
+            return Err(Error::NoDeviceQuantizer(blocks.format()));
+        }
+        if x.shape() != blocks.shape() {
+            let needs = "give values of the blocks' shape";
+            return Err(Error::Stack { operand: "x", actual: x.shape().to_vec(), weight: blocks.shape(), needs });
+        }
+        if !blocks.is_disjoint() {
+            return Err(Error::OverlappingOutput(blocks.strides()[2 - blocks.stack().len()..].to_vec()));
+        }
+        Ok(QuantizeOp { x: x.clone(), blocks })
+    }
+}
