@@ -1,6 +1,7 @@
 //! Kernels that only read or only multiply, to measure what a GPU can do at best.
 
 use crate::arguments::arguments;
+use crate::linear::Gpu;
 use crate::ptx::*;
 use crate::{Kernel, Launch};
 use cubecl::prelude::*;
@@ -27,7 +28,8 @@ pub fn read(address: u64, bytes: usize) -> (Launch, f64) {
 }
 
 /// A launch of bf16 products on noise, and its operations. It may overwrite the word at `address`.
-pub fn multiply(address: u64, multiprocessors: u32, rounds: u32) -> (Launch, f64) {
+pub fn multiply(address: u64, gpu: &Gpu, rounds: u32) -> (Launch, f64) {
+    let multiprocessors = gpu.multiprocessors;
     let launch = Launch::new(Kernel::MultiplyCeiling, multiprocessors, OPERAND_BYTES, &Probe { address, rounds });
     let per_round = 2 * (THREADS / 2) * TOKENS * 64;
     (launch, f64::from(multiprocessors) * f64::from(rounds) * f64::from(per_round))
@@ -50,7 +52,7 @@ pub(crate) fn read_memory(probe: &Probe) {
 }
 
 #[cube]
-pub(crate) fn multiply_noise(probe: &Probe) {
+pub(crate) fn multiply_noise(probe: &Probe, #[comptime] _wgmma: bool) {
     declare_accumulators(comptime![TOKENS / 2]);
     let operand = declare_shared();
     for word in range_stepped(UNIT_POS, OPERAND_BYTES / 4, THREADS) {

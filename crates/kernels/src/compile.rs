@@ -3,7 +3,7 @@
 use crate::arguments::Argument;
 use crate::linear::{Product, StageArguments, exact, stage, streaming, tiled};
 use crate::packed::{Extent, dequantize, permute};
-use crate::{Kernel, Shape, Target, ceilings};
+use crate::{Architecture, Kernel, Shape, Target, ceilings};
 use cubecl::ir::{DeviceIdentity, DeviceProperties, HardwareProperties, MemoryDeviceProperties, features::Features};
 use cubecl::prelude::*;
 use cubecl_cpp::shared::{CompilationOptions, CppCompiler, CppSupportedFeatures};
@@ -17,7 +17,9 @@ fn slice<T: CubePrimitive>(builder: &mut KernelBuilder) -> NativeExpand<[T]> {
     <[T] as LaunchArg>::expand(&BufferCompilationArg { inplace: None }, builder)
 }
 
-pub fn define(kernel: &Kernel, target: Target) -> KernelDefinition {
+/// With no `architecture` it is portable.
+pub fn define(kernel: &Kernel, architecture: Option<Architecture>) -> KernelDefinition {
+    let target = if architecture.is_some() { Target::Cuda } else { Target::Portable };
     let shape = kernel.shape();
     let index = if target == Target::Cuda { AddressType::U64 } else { AddressType::U32 };
     let mut settings = KernelSettings::new(*CubeDim::new_1d(shape.threads), ExecutionMode::Unchecked, index);
@@ -25,7 +27,7 @@ pub fn define(kernel: &Kernel, target: Target) -> KernelDefinition {
         settings = settings.cluster_dim(*CubeDim::new_1d(shape.cluster));
     }
     let mut builder = KernelBuilder::new(settings.kernel_name(shape.name));
-    builder.device_properties(&properties());
+    builder.device_properties(&properties(architecture));
     let b = &mut builder;
     match *kernel {
         Kernel::Pack(layout) | Kernel::Unpack(layout) => {
@@ -54,6 +56,7 @@ pub fn define(kernel: &Kernel, target: Target) -> KernelDefinition {
             let product = Product::declare(b);
             tiled::tiled::expand(&b.scope, &product, kernel);
         }
+        Kernel::Multistage(kernel) => kernel.define(b),
         Kernel::Exact(kernel) => {
             let (tiles, product) = (slice(b), Product::declare(b));
             exact::exact::expand(&b.scope, &tiles, &product, kernel);
@@ -64,7 +67,7 @@ pub fn define(kernel: &Kernel, target: Target) -> KernelDefinition {
         }
         Kernel::MultiplyCeiling => {
             let probe = ceilings::Probe::declare(b);
-            ceilings::multiply_noise::expand(&b.scope, &probe);
+            ceilings::multiply_noise::expand(&b.scope, &probe, architecture.is_some_and(Architecture::has_wgmma));
         }
     }
     builder.build()
@@ -83,8 +86,8 @@ pub fn metal_source(definition: KernelDefinition) -> String {
     CppCompiler::<Metal>::default().compile(definition, &options).expect("every portable kernel lowers").source
 }
 
-/// CubeCL wants a device's description, though none of it shapes these kernels.
-fn properties() -> DeviceProperties {
+/// CubeCL wants a device's description. These kernels ask it only whether there are clusters; see [`crate::ptx`].
+fn properties(architecture: Option<Architecture>) -> DeviceProperties {
     let hardware = HardwareProperties {
         load_width: 128,
         vector_register_count: None,
@@ -105,13 +108,15 @@ fn properties() -> DeviceProperties {
     };
     let identity = DeviceIdentity { name: "kukri".into(), fingerprint: "kukri".into(), physical: None };
     let memory = MemoryDeviceProperties::new(u64::MAX, 256);
-    DeviceProperties::new(Features::default(), memory, hardware, cubecl::profile::TimingMethod::Device, identity)
+    let features =
+        Features { cube_cluster: architecture.is_some_and(Architecture::has_dependent_launch), ..Default::default() };
+    DeviceProperties::new(features, memory, hardware, cubecl::profile::TimingMethod::Device, identity)
 }
 
 /// A portable kernel, as CubeCL's own runtimes take it.
 #[cfg(feature = "vulkan")]
 mod runtime {
-    use crate::{Kernel, Launch, Target};
+    use crate::{Kernel, Launch};
     use cubecl::prelude::*;
     use cubecl::server::{Handle, KernelArguments, MetadataBindingInfo};
 
@@ -130,7 +135,7 @@ mod runtime {
 
     impl CubeKernel for Portable {
         fn define(&self) -> KernelDefinition {
-            super::define(&self.0, Target::Portable)
+            super::define(&self.0, None)
         }
     }
 

@@ -1,9 +1,9 @@
 //! Every kernel by name, and what launching one takes.
 
 use crate::arguments::Argument;
-use crate::linear::{ExactKernel, Staging, StreamingKernel, TiledKernel};
+use crate::linear::{ExactKernel, Staging, StreamingKernel, TiledKernel, multistage};
 use crate::packed::{self, Layout};
-use crate::{Target, ceilings, compile};
+use crate::{Architecture, ceilings, compile};
 use cubecl::ScalarBuilder;
 
 /// All that a kernel's source depends on. Sizes and addresses are arguments, and not part of it.
@@ -15,6 +15,7 @@ pub enum Kernel {
     Stage(Staging),
     Streaming(StreamingKernel),
     Tiled(TiledKernel),
+    Multistage(multistage::Kernel),
     Exact(ExactKernel),
     ReadCeiling,
     MultiplyCeiling,
@@ -54,25 +55,26 @@ impl Kernel {
             Kernel::Stage(kernel) => kernel.shape(),
             Kernel::Streaming(kernel) => kernel.tile.shape(),
             Kernel::Tiled(kernel) => kernel.tile.shape(),
+            Kernel::Multistage(kernel) => kernel.shape(),
             Kernel::Exact(_) => ExactKernel::shape(),
             Kernel::ReadCeiling => Shape::new("kukri_read_ceiling", ceilings::THREADS, 1),
             Kernel::MultiplyCeiling => Shape::new("kukri_multiply_ceiling", ceilings::THREADS, 1),
         }
     }
 
-    /// Whether the kernel also builds for [`Target::Portable`].
+    /// Whether the kernel also builds for [`crate::Target::Portable`].
     pub fn is_portable(&self) -> bool {
         matches!(self, Kernel::Pack(_) | Kernel::Unpack(_) | Kernel::Dequantize(_))
     }
 
     /// CUDA C++ that needs no header.
-    pub fn cuda_source(&self) -> String {
-        compile::cuda_source(compile::define(self, Target::Cuda), self.shape())
+    pub fn cuda_source(&self, architecture: Architecture) -> String {
+        compile::cuda_source(compile::define(self, Some(architecture)), self.shape())
     }
 
     /// Metal Shading Language, if the kernel is portable.
     pub fn metal_source(&self) -> Option<String> {
-        self.is_portable().then(|| compile::metal_source(compile::define(self, Target::Portable)))
+        self.is_portable().then(|| compile::metal_source(compile::define(self, None)))
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Nothing here touches a device: a plan goes in, and source text and launch arguments come out.
 
+mod architecture;
 mod arguments;
 pub mod ceilings;
 mod compile;
@@ -11,5 +12,6 @@ pub mod packed;
 mod ptx;
 mod target;
 
+pub use architecture::Architecture;
 pub use kernel::{Kernel, Launch, Shape, TensorMap};
 pub use target::Target;

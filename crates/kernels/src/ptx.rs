@@ -3,6 +3,9 @@
 //! A `u32` address is in shared memory and a `u64` address in global memory. Half-precision values
 //! travel in `u32`s, two to a register, the first in the low half.
 
+mod ampere;
+
+pub use ampere::*;
 use cubecl::prelude::*;
 use cubecl_cpp::cuda::ptx::generic_to_shared;
 use kukri_formats::DType;
@@ -109,13 +112,19 @@ pub fn claim_registers(#[comptime] count: u32) {
 /// Lets the next kernel in the stream start while this one runs.
 #[cube]
 pub fn launch_dependents() {
-    gpu_asm!("griddepcontrol.launch_dependents;");
+    let exists = has_dependent_launch();
+    if comptime![exists] {
+        gpu_asm!("griddepcontrol.launch_dependents;");
+    }
 }
 
 /// Waits until the previous kernel has finished and its writes are visible.
 #[cube]
 pub fn wait_for_previous_kernel() {
-    gpu_asm!("griddepcontrol.wait;");
+    let exists = has_dependent_launch();
+    if comptime![exists] {
+        gpu_asm!("griddepcontrol.wait;");
+    }
 }
 
 // Shared memory and its barriers.

@@ -17,7 +17,7 @@ fn portable_kernels_emit_metal_with_no_ptx() {
 
 #[test]
 fn the_same_kernel_holds_ptx_on_cuda() {
-    assert!(has_ptx(&Kernel::Dequantize(Layout::new(Format::Q4_0)).cuda_source()));
+    assert!(has_ptx(&Kernel::Dequantize(Layout::new(Format::Q4_0)).cuda_source(kukri_kernels::Architecture::HOPPER)));
 }
 
 #[test]

@@ -37,7 +37,7 @@ fn parts(plan: Plan) -> (Pipeline, u32, u32) {
             (pipeline, if tile.slices() > 1 { tile.strips() } else { u32::MAX }, tile.slices())
         }
         Plan::Tiled(tile, pipeline) => (pipeline, tile.strips(), tile.slices()),
-        Plan::Exact => panic!("a fast product was planned as exact"),
+        _ => panic!("{plan:?} is not one of Hopper's"),
     }
 }
 

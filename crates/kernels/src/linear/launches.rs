@@ -6,7 +6,7 @@ use super::ring::BARRIER_BYTES;
 use super::stage::Input;
 use super::{
     ExactKernel, Gain, Pipeline, Plan, Problem, Product, StageArguments, Staging, StreamingKernel, TiledKernel, exact,
-    stage,
+    multistage, stage,
 };
 use crate::packed::{CHUNK, Layout, QUARTER};
 use crate::{Kernel, Launch, TensorMap};
@@ -62,13 +62,24 @@ impl Call {
     }
 
     /// The scratch that [`Call::launches`] needs. What it holds beforehand does not matter.
-    pub fn scratch_bytes(&self) -> usize {
-        self.staging().map_or(0, |staging| self.round_tokens() * (self.staged_pitch(staging.to) + size_of::<f32>()))
+    pub fn scratch_bytes(&self, plan: &Plan) -> usize {
+        let own = if let Plan::Multistage(plan) = plan { plan.scratch_bytes(&self.problem()) } else { 0 };
+        self.staged_bytes(plan) + own
+    }
+
+    /// The start of the scratch, which the stage kernel fills. The rest is the plan's own.
+    fn staged_bytes(&self, plan: &Plan) -> usize {
+        let bytes = |staging: Staging| self.round_tokens() * (self.staged_pitch(staging.to) + size_of::<f32>());
+        self.staging_for(plan).map_or(0, bytes).next_multiple_of(256)
     }
 
     /// The kernels that [`Call::launches`] uses.
     pub fn kernels(&self, plan: &Plan) -> impl Iterator<Item = Kernel> {
-        self.staging().map(Kernel::Stage).into_iter().chain([self.kernel(plan)])
+        let multiplying = match plan {
+            Plan::Multistage(multistage) => multistage.kernels(&self.operands(plan)),
+            _ => vec![self.kernel(plan)],
+        };
+        self.staging_for(plan).map(Kernel::Stage).into_iter().chain(multiplying)
     }
 
     /// The launches, in order. A kernel that takes a buffer takes the weights.
@@ -77,7 +88,7 @@ impl Call {
         for first in (0..self.op.m()).step_by(self.round_tokens()) {
             let tokens = self.round_tokens().min(self.op.m() - first) as u32;
             let mut product = self.product(first, tokens);
-            if let Some(staging) = self.staging() {
+            if let Some(staging) = self.staging_for(plan) {
                 let to_pitch = self.staged_pitch(staging.to) as u64;
                 let token_scales = scratch + to_pitch * u64::from(tokens);
                 let arguments = StageArguments { input: product.input, to: scratch, to_pitch, token_scales };
@@ -86,9 +97,25 @@ impl Call {
                     Strided { address: scratch, token_stride: to_pitch, value_stride: staging.to.size() as u64 };
                 product.token_scales = token_scales;
             }
-            launches.push(self.multiply(plan, product));
+            if let Plan::Multistage(multistage) = plan {
+                let scratch = scratch + self.staged_bytes(plan) as u64;
+                launches.extend(multistage.launches(&self.operands(plan), product, scratch));
+            } else {
+                launches.push(self.multiply(plan, product));
+            }
         }
         launches
+    }
+
+    fn operands(&self, plan: &Plan) -> multistage::Operands {
+        let (staging, aligned) = (self.staging_for(plan), is_aligned(self.addresses.x, self.op.x, 4));
+        multistage::Operands {
+            problem: self.problem(),
+            decoder: self.decoder(),
+            epilogue: self.epilogue(),
+            staging,
+            aligned,
+        }
     }
 
     fn kernel(&self, plan: &Plan) -> Kernel {
@@ -101,6 +128,7 @@ impl Call {
             }
             Plan::Tiled(tile, _) => Kernel::Tiled(TiledKernel { tile, decoder, epilogue, staged }),
             Plan::Exact => Kernel::Exact(ExactKernel { layout: decoder.layout, epilogue }),
+            Plan::Multistage(_) => unreachable!("such a plan names its own kernels"),
         }
     }
 
@@ -134,6 +162,7 @@ impl Call {
                 let blocks = product.strips * product.output.m.div_ceil(PIECE_TOKENS);
                 Launch::new(kernel, blocks, BARRIER_BYTES + exact::REDUCTION.shared_bytes(), &product)
             }
+            Plan::Multistage(_) => unreachable!("such a plan makes its own launches"),
         }
     }
 
@@ -174,6 +203,12 @@ impl Call {
                 && is_aligned(self.addresses.y, op.y, 2)
                 && op.residual.is_none_or(|view| is_aligned(self.addresses.residual, view, 2)),
         }
+    }
+
+    /// A plan that quantizes the activations reads any aligned rows whose columns are already in order.
+    fn staging_for(&self, plan: &Plan) -> Option<Staging> {
+        let quantizes = matches!(plan, Plan::Multistage(plan) if plan.quantizes());
+        self.staging().filter(|_| !(quantizes && is_aligned(self.addresses.x, self.op.x, 4)))
     }
 
     /// How a kernel of its own stages the activations, unless the product reads them where they are.

@@ -1,10 +1,11 @@
-//! The quantized product on Hopper: its kernels, their planner, and the launches that carry a plan out.
+//! The quantized product on CUDA: its kernels, their planner, and the launches that carry a plan out.
 
 mod epilogue;
 pub(crate) mod exact;
 mod fetcher;
 mod fragment;
 mod launches;
+pub mod multistage;
 mod planner;
 mod reduction;
 mod rescale;
@@ -16,7 +17,7 @@ pub(crate) mod tiled;
 pub use exact::ExactKernel;
 pub use fragment::Gain;
 pub use launches::{Addresses, Call};
-pub use planner::{Gpu, Occupancy, Pipeline, Plan, Problem};
+pub use planner::{Gpu, Kernels, Occupancy, Pipeline, Plan, Problem};
 pub(crate) use stage::StageArguments;
 pub use stage::Staging;
 pub use streaming::{StreamingKernel, StreamingTile};

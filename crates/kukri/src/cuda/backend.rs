@@ -9,7 +9,7 @@ use crate::backend::{Backend, LinearOperands, Storage};
 use crate::cpu::zeroed;
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use cudarc::driver::sys;
-use kukri_kernels::linear::{Addresses, Call, Plan};
+use kukri_kernels::linear::{Addresses, Call, Kernels, Plan};
 use kukri_kernels::{Launch, ceilings};
 use kukri_ops::{LinearOp, LookupOp, QuantizeOp, WeightView};
 use std::{ops::Range, sync::Arc, time::Duration};
@@ -20,10 +20,12 @@ const CEILING_READ_BYTES: usize = 1 << 30;
 const CEILING_ROUNDS: u32 = 2000;
 const CEILING_SAMPLES: usize = 40;
 
+#[derive(Clone)]
 pub(super) struct Cuda {
     pub queue: Arc<Queue>,
     /// Whether a product may start while the kernel before it ends.
     pub dependent: bool,
+    pub kernels: Kernels,
 }
 
 pub(super) fn call(op: &LinearOp, operands: &LinearOperands) -> Call {
@@ -53,7 +55,7 @@ impl Cuda {
         let LinearOperands { weight, x, ids, bias, residual, y } = *operands;
         self.queue.submit(
             [weight, x, y].into_iter().chain(ids).chain(bias).chain(residual),
-            call.scratch_bytes(),
+            call.scratch_bytes(plan),
             |stream, scratch| {
                 call.launches(plan, scratch).iter().try_for_each(|launch| {
                     // SAFETY: the views lie within their buffers, which are released in the stream's order.
@@ -141,7 +143,7 @@ impl Backend for Cuda {
     fn linear(&self, op: &LinearOp, operands: &LinearOperands) -> Result<()> {
         let call = call(op, operands);
         // SAFETY: the plan is the planner's own.
-        unsafe { self.run(&call, &self.context().plan(&call.problem())?, operands) }
+        unsafe { self.run(&call, &self.context().plan(&call.problem(), self.kernels)?, operands) }
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -155,10 +157,10 @@ impl Backend for Cuda {
     fn measure_ceilings(&self) -> Result<Ceilings> {
         let memory = self.allocate(CEILING_READ_BYTES)?;
         self.clear(&memory)?;
-        let (address, multiprocessors) = (memory.get::<Buffer>().address, self.context().info.processors as u32);
+        let (address, gpu) = (memory.get::<Buffer>().address, self.context().gpu(self.kernels)?);
         Ok(Ceilings {
             bytes_per_second: self.rate(ceilings::read(address, CEILING_READ_BYTES), &memory)?,
-            operations_per_second: self.rate(ceilings::multiply(address, multiprocessors, CEILING_ROUNDS), &memory)?,
+            operations_per_second: self.rate(ceilings::multiply(address, &gpu, CEILING_ROUNDS), &memory)?,
         })
     }
 }

@@ -2,14 +2,14 @@
 
 use super::Error;
 use cudarc::nvrtc::{result, sys};
-use kukri_kernels::Kernel;
+use kukri_kernels::{Architecture, Kernel};
 use std::ffi::{CStr, CString};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 /// Contraction is off so that a sum's bits do not depend on what the compiler chooses to fuse.
-const OPTIONS: [&str; 3] = ["-arch=sm_90a", "--fmad=false", "--ptxas-options=-v"];
+const OPTIONS: [&str; 2] = ["--fmad=false", "--ptxas-options=-v"];
 
 /// A kernel's machine code, and the assembler's report on it.
 pub struct Compiled {
@@ -64,17 +64,24 @@ pub fn cache_folder() -> Option<PathBuf> {
     std::env::var_os("KUKRI_CACHE").map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("kukri")))
 }
 
-/// Compiles a kernel for Hopper, unless `cache` has it. A damaged or unwritable cache costs only time.
+/// [`compile_for`] Hopper.
 pub fn compile(kernel: &Kernel, cache: Option<&Path>) -> Result<Compiled, Error> {
-    let (version, shape, source) = (nvrtc_version()?, kernel.shape(), kernel.cuda_source());
-    let key = blake3::hash(format!("{version:?} {OPTIONS:?} {source}").as_bytes());
+    compile_for(Architecture::HOPPER, kernel, cache)
+}
+
+/// Compiles a kernel, unless `cache` has it. A damaged or unwritable cache costs only time.
+pub fn compile_for(architecture: Architecture, kernel: &Kernel, cache: Option<&Path>) -> Result<Compiled, Error> {
+    let (version, shape, source) = (nvrtc_version()?, kernel.shape(), kernel.cuda_source(architecture));
+    let target = format!("-arch={architecture}");
+    let options = [&[target.as_str()], &OPTIONS[..]].concat();
+    let key = blake3::hash(format!("{version:?} {options:?} {source}").as_bytes());
     let entry = cache.map(|folder| (folder, folder.join(format!("{}-{:.32}", shape.name, key.to_hex()))));
     if let Some(compiled) = entry.as_ref().and_then(|(_, path)| Compiled::read(path)) {
         return Ok(compiled);
     }
 
     tracing::debug!(target: "kukri", "compiling {kernel:?}");
-    let compiled = run_nvrtc(source).map_err(|cause| Error::Compile { kernel: shape.name, cause })?;
+    let compiled = run_nvrtc(source, &options).map_err(|cause| Error::Compile { kernel: shape.name, cause })?;
     if let Some(flaw) = compiled.flaw() {
         tracing::warn!(target: "kukri", "{kernel:?} will be slow: {flaw}");
     }
@@ -87,12 +94,12 @@ pub fn compile(kernel: &Kernel, cache: Option<&Path>) -> Result<Compiled, Error>
 }
 
 /// The error is the first complaint in the log.
-fn run_nvrtc(source: String) -> Result<Compiled, String> {
+fn run_nvrtc(source: String, options: &[&str]) -> Result<Compiled, String> {
     let source = CString::new(source).expect("source text holds no zero byte");
     let program = result::create_program(&source, None).map_err(|cause| format!("{cause:?}"))?;
     // SAFETY: the program and its source live until the last line, and the buffer has the size that NVRTC asks for.
     unsafe {
-        let status = result::compile_program(program, &OPTIONS);
+        let status = result::compile_program(program, options);
         let log =
             result::get_program_log(program).map(|log| CStr::from_ptr(log.as_ptr()).to_string_lossy().into_owned());
         let log = log.unwrap_or_default();

@@ -1,18 +1,17 @@
 //! One GPU: its driver context, its memory pool, its loaded kernels and its plans. It lives as long as the process.
 
-use super::compiler::{cache_folder, compile};
+use super::compiler::{cache_folder, compile_for};
 use super::error::{During, Error, query};
 use crate::{DeviceId, DeviceInfo};
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUfunction_attribute as FunctionAttribute};
 use cudarc::driver::{result, sys};
-use kukri_kernels::linear::{Gpu, Plan, Problem};
-use kukri_kernels::{Kernel, Launch, TensorMap};
+use kukri_kernels::linear::{Gpu, Kernels, Plan, Problem};
+use kukri_kernels::{Architecture, Kernel, Launch, TensorMap};
 use std::collections::HashMap;
 use std::ffi::{CString, c_void};
 use std::sync::{Arc, Mutex, OnceLock};
 
 const OLDEST_DRIVER: i32 = 12080;
-const HOPPER: (u32, u32) = (9, 0);
 /// Freed memory that the pool keeps for reuse; the rest returns to the system.
 const POOL_RESERVE_BYTES: u64 = 1 << 30;
 
@@ -30,13 +29,14 @@ type FunctionCell = OnceLock<Result<Function, Error>>;
 
 pub(super) struct Context {
     pub info: DeviceInfo,
+    architecture: Architecture,
     device: sys::CUdevice,
     raw: Handle<sys::CUcontext>,
     pub pool: Handle<sys::CUmemoryPool>,
     /// A cell for each kernel, so that different ones compile in parallel and none compiles twice.
     functions: Mutex<HashMap<Kernel, Arc<FunctionCell>>>,
     gpu: OnceLock<Gpu>,
-    plans: Mutex<HashMap<Problem, Plan>>,
+    plans: Mutex<HashMap<(Problem, Kernels), Plan>>,
 }
 
 /// While this lives, the thread's driver calls go to one context, and may run beside someone's graph capture.
@@ -77,6 +77,16 @@ fn attribute(device: sys::CUdevice, attribute: Attribute) -> Result<u32, Error> 
     Ok(unsafe { result::device::get_attribute(device, attribute) }.during("reading the GPU's properties")? as u32)
 }
 
+/// Those that the planner picks from by itself.
+fn kernel_families(architecture: Architecture) -> Vec<&'static str> {
+    match architecture {
+        _ if !architecture.is_supported() => vec![],
+        _ if architecture.has_wgmma() => vec!["streaming (mma.sync)", "tiled (wgmma)", "exact"],
+        _ if architecture.prefers_int8() => vec!["multistage (mma.sync)", "multistage (int8)", "exact"],
+        _ => vec!["multistage (mma.sync)", "exact"],
+    }
+}
+
 impl Context {
     pub fn open(index: usize) -> Result<Context, Error> {
         let count = device_count()?;
@@ -84,24 +94,20 @@ impl Context {
             return Err(Error::NoDevice { index, count });
         }
         let device = result::device::get(index as i32).during("opening the GPU")?;
-        let capability = (
-            attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-            attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-        );
+        let architecture = Architecture {
+            major: attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            minor: attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        };
         // SAFETY: the device came from the driver, and zeros are the defaults of the pool's properties.
         unsafe {
             let info = DeviceInfo {
                 id: DeviceId::Cuda(index),
                 name: result::device::get_name(device).during("reading the GPU's name")?,
-                compute_capability: Some(capability),
+                compute_capability: Some((architecture.major, architecture.minor)),
                 processors: attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
                 memory_bytes: result::device::total_mem(device).during("reading the GPU's memory size")? as u64,
                 cache_bytes: attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?.into(),
-                kernels: if capability == HOPPER {
-                    vec!["streaming (mma.sync)", "tiled (wgmma)", "exact"]
-                } else {
-                    vec![]
-                },
+                kernels: kernel_families(architecture),
             };
             let raw = Handle(result::primary_ctx::retain(device).during("opening the GPU")?);
             let mut properties: sys::CUmemPoolProps = std::mem::zeroed();
@@ -113,7 +119,7 @@ impl Context {
                 (sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, POOL_RESERVE_BYTES);
             sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut reserve).cast()).during("creating a memory pool")?;
             let (functions, gpu, plans) = Default::default();
-            Ok(Context { info, device, raw, pool: Handle(pool), functions, gpu, plans })
+            Ok(Context { info, architecture, device, raw, pool: Handle(pool), functions, gpu, plans })
         }
     }
 
@@ -136,11 +142,14 @@ impl Context {
         })
     }
 
+    fn check_supported(&self) -> Result<(), Error> {
+        let (name, Architecture { major, minor }) = (self.info.name.clone(), self.architecture);
+        if self.architecture.is_supported() { Ok(()) } else { Err(Error::Unsupported { name, major, minor }) }
+    }
+
     fn load(&self, kernel: &Kernel) -> Result<Function, Error> {
-        if let Some((major, minor)) = self.info.compute_capability.filter(|&capability| capability != HOPPER) {
-            return Err(Error::Unsupported { name: self.info.name.clone(), major, minor });
-        }
-        let compiled = compile(kernel, cache_folder().as_deref())?;
+        self.check_supported()?;
+        let compiled = compile_for(self.architecture, kernel, cache_folder().as_deref())?;
         let shape = kernel.shape();
         let name = CString::new(shape.name).expect("a name holds no zero byte");
         let settings = [
@@ -172,15 +181,31 @@ impl Context {
     }
 
     /// What the planner needs to know.
-    pub fn gpu(&self) -> Result<Gpu, Error> {
-        match self.gpu.get() {
-            Some(&gpu) => Ok(gpu),
-            None => self.describe().map(|gpu| *self.gpu.get_or_init(|| gpu)),
-        }
+    pub fn gpu(&self, kernels: Kernels) -> Result<Gpu, Error> {
+        let gpu = match self.gpu.get() {
+            Some(&gpu) => gpu,
+            None => self.describe().map(|gpu| *self.gpu.get_or_init(|| gpu))?,
+        };
+        let Architecture { major, minor } = self.architecture;
+        gpu.with_kernels(kernels).ok_or_else(|| Error::NotHopper { name: self.info.name.clone(), major, minor })
+    }
+
+    fn describe(&self) -> Result<Gpu, Error> {
+        self.check_supported()?;
+        let gpu = Gpu {
+            architecture: self.architecture,
+            kernels: Kernels::Auto,
+            multiprocessors: self.info.processors as u32,
+            shared_bytes: attribute(self.device, Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
+            l2_bytes: self.info.cache_bytes as u32,
+            clusters: if self.architecture.has_wgmma() { self.count_clusters()? } else { Default::default() },
+        };
+        tracing::debug!(target: "kukri", "{gpu:?}");
+        Ok(gpu)
     }
 
     /// A cluster stays within one group of multiprocessors, whose sizes vary from chip to chip.
-    fn describe(&self) -> Result<Gpu, Error> {
+    fn count_clusters(&self) -> Result<[u32; Gpu::MAX_CLUSTER], Error> {
         let probe = self.function(&Kernel::ReadCeiling)?;
         let _bound = self.bind()?;
         let mut clusters = [0; Gpu::MAX_CLUSTER];
@@ -193,19 +218,12 @@ impl Context {
                 unsafe { query("counting clusters", |out| sys::cuOccupancyMaxActiveClusters(out, probe.0, &config))? }
                     as u32;
         }
-        let gpu = Gpu {
-            multiprocessors: self.info.processors as u32,
-            shared_bytes: attribute(self.device, Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
-            l2_bytes: self.info.cache_bytes as u32,
-            clusters,
-        };
-        tracing::debug!(target: "kukri", "{gpu:?}");
-        Ok(gpu)
+        Ok(clusters)
     }
 
-    pub fn plan(&self, problem: &Problem) -> Result<Plan, Error> {
-        let gpu = self.gpu()?;
-        Ok(*self.plans.lock().unwrap().entry(*problem).or_insert_with(|| {
+    pub fn plan(&self, problem: &Problem, kernels: Kernels) -> Result<Plan, Error> {
+        let gpu = self.gpu(kernels)?;
+        Ok(*self.plans.lock().unwrap().entry((*problem, kernels)).or_insert_with(|| {
             let plan = problem.plan(&gpu);
             let Problem { layout, m, n, k, .. } = problem;
             tracing::debug!(target: "kukri", "{} M={m} N={n} K={k}: {plan:?}", layout.format);
@@ -235,6 +253,7 @@ impl Context {
         parameters.push(launch.scalars.as_ptr().cast());
         let mut overlap =
             launch_attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+        let dependent = dependent && self.architecture.has_dependent_launch();
         overlap.value.programmaticStreamSerializationAllowed = 1;
         let config =
             config(launch.blocks, shape.threads, launch.shared_bytes, stream, dependent.then_some(&mut overlap));

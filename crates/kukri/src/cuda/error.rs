@@ -14,8 +14,12 @@ pub enum Error {
         "there is no cuda:{index}, as the driver sees {count} GPUs: check `kukri devices` and CUDA_VISIBLE_DEVICES"
     )]
     NoDevice { index: usize, count: usize },
-    #[error("{name} has compute capability {major}.{minor}, and Kukri's kernels need 9.0 (Hopper): use the cpu device")]
+    #[error(
+        "{name} has compute capability {major}.{minor}, and Kukri's CUDA kernels need 8.0 (Ampere): older cards are for the Vulkan backend, which this release does not have yet, so use the cpu device"
+    )]
     Unsupported { name: String, major: u32, minor: u32 },
+    #[error("the hopper kernels need compute capability 9.0, and {name} has {major}.{minor}: use auto, mma or int8")]
+    NotHopper { name: String, major: u32, minor: u32 },
     #[error(
         "NVRTC (libnvrtc.so.13 or .12) was not found: install the CUDA toolkit or `pip install nvidia-cuda-nvrtc`, and put its lib folder on LD_LIBRARY_PATH"
     )]

@@ -8,9 +8,10 @@ mod memory;
 mod queue;
 mod weights;
 
-pub use compiler::{Compiled, cache_folder, compile, nvrtc_version};
+pub use compiler::{Compiled, cache_folder, compile, compile_for, nvrtc_version};
 pub use error::Error;
 pub use kukri_kernels as kernels;
+pub use kukri_kernels::linear::Kernels;
 pub use queue::Recording;
 
 use crate::backend::Storage;
@@ -39,7 +40,7 @@ pub(crate) fn open(index: usize) -> Result<Device> {
         Entry::Occupied(known) => known.get().clone(),
         Entry::Vacant(new) => new.insert(Queue::new(Stream::new(Box::leak(Box::new(Context::open(index)?)))?)).clone(),
     };
-    Ok(Device(Arc::new(Cuda { queue, dependent: true })))
+    Ok(Device(Arc::new(Cuda { queue, dependent: true, kernels: Kernels::Auto })))
 }
 
 impl Device {
@@ -52,8 +53,15 @@ impl Device {
     ///
     /// By default a GPU overlaps them, and fetches a product's weights early. A product runs on the handle of `x`.
     pub fn with_plain_launches(&self) -> Device {
-        let plain = |cuda: &Cuda| Device(Arc::new(Cuda { queue: cuda.queue.clone(), dependent: false }));
+        let plain = |cuda: &Cuda| Device(Arc::new(Cuda { dependent: false, ..cuda.clone() }));
         self.as_cuda().map_or_else(|_| self.clone(), plain)
+    }
+
+    /// The same GPU, with its products planned from one family of kernels. A product runs on the handle of `x`.
+    pub fn with_kernels(&self, kernels: Kernels) -> Result<Device> {
+        let cuda = self.as_cuda()?;
+        cuda.context().gpu(kernels)?;
+        Ok(Device(Arc::new(Cuda { kernels, ..cuda.clone() })))
     }
 
     /// The same GPU, with its work queued on the caller's `CUstream` or `cudaStream_t`.
@@ -70,7 +78,7 @@ impl Device {
         let cuda = self.as_cuda()?;
         // SAFETY: the caller's promise.
         let queue = Queue::new(unsafe { Stream::borrowed(cuda.context(), stream.cast()) });
-        Ok(Device(Arc::new(Cuda { queue, dependent: cuda.dependent })))
+        Ok(Device(Arc::new(Cuda { queue, ..cuda.clone() })))
     }
 
     /// Captures the products that `work` queues from this thread as a CUDA graph, without running them.
@@ -86,7 +94,8 @@ impl Device {
 
     /// What the planner knows of this GPU.
     pub fn gpu(&self) -> Result<Gpu> {
-        Ok(self.as_cuda()?.context().gpu()?)
+        let cuda = self.as_cuda()?;
+        Ok(cuda.context().gpu(cuda.kernels)?)
     }
 }
 

@@ -13,6 +13,7 @@ mod errors;
 mod extremes;
 mod foreign;
 mod large;
+mod multistage;
 mod properties;
 mod ragged;
 mod views;
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
     extremes::register(&mut suite);
     foreign::register(&mut suite);
     large::register(&mut suite);
+    multistage::register(&mut suite);
     properties::register(&mut suite);
     ragged::register(&mut suite);
     views::register(&mut suite);

@@ -4,7 +4,7 @@ use super::{Gpu, Occupancy, Pipeline, Plan, Problem, REPRODUCIBLE_TOKENS};
 use crate::linear::epilogue::PIECE_TOKENS;
 use crate::linear::ring::{BARRIER_BYTES, MAX_STAGES};
 use crate::linear::streaming::CHUNK_BYTES;
-use crate::linear::{StreamingTile, Tile};
+use crate::linear::{StreamingTile, Tile, multistage};
 
 /// Shared memory that the driver keeps for each block.
 const RESERVED_BYTES: u32 = 1024;
@@ -114,6 +114,9 @@ impl Stages {
 impl Problem {
     /// Every tensor-core plan that is valid for this problem.
     pub fn candidates(&self, gpu: &Gpu) -> Vec<Plan> {
+        if !gpu.runs_hopper_kernels() {
+            return multistage::candidates(self, gpu).into_iter().map(Plan::Multistage).collect();
+        }
         let mut plans = Vec::new();
         for occupancy in Occupancy::ALL {
             for split in (1..=Gpu::MAX_CLUSTER as u32).filter(|&split| split <= 4 || split == 8) {

@@ -129,6 +129,7 @@ impl Problem {
         let (costs, pipeline) = match plan {
             Plan::Streaming(_, pipeline) => (&STREAMING, pipeline),
             Plan::Tiled(_, pipeline) => (&TILED, pipeline),
+            Plan::Multistage(plan) => return plan.estimate(self, gpu),
             Plan::Exact => return f64::INFINITY,
         };
         let (work, real) = (self.work(plan), f64::from);
@@ -192,7 +193,7 @@ impl Problem {
             Plan::Tiled(tile, pipeline) => {
                 (pipeline, tile.strips(), tile.slabs, tile.tokens, tile.split, tile.sharers, tile.step_stages())
             }
-            Plan::Exact => unreachable!("the exact product has one plan"),
+            Plan::Multistage(_) | Plan::Exact => unreachable!("neither is a plan for Hopper's kernels"),
         };
         let (slices, part) = (plan.slices(), self.strips().div_ceil(pipeline.row_parts));
         let tiles = pipeline.row_parts.saturating_mul(self.m.div_ceil(tokens));

@@ -4,9 +4,12 @@
 
 mod candidates;
 mod cost;
+mod gpu;
+
+pub use gpu::{Gpu, Kernels};
 
 use super::fragment::Decoder;
-use super::{Staging, StreamingTile, Tile};
+use super::{Staging, StreamingTile, Tile, multistage};
 use crate::packed::{CHUNK, Layout, STRIP};
 use kukri_formats::DType;
 use kukri_ops::Precision;
@@ -16,29 +19,6 @@ pub const REPRODUCIBLE_TOKENS: u32 = 16;
 
 /// Every block reads a token that it stages, so a longer one is quicker in a kernel of its own.
 const INLINE_COLUMNS: u32 = 16384;
-
-/// What the planner knows of a Hopper GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Gpu {
-    pub multiprocessors: u32,
-    /// Of one multiprocessor.
-    pub shared_bytes: u32,
-    pub l2_bytes: u32,
-    /// At `[c - 1]`, how many clusters of `c` blocks run at once with one block on each multiprocessor.
-    pub clusters: [u32; Gpu::MAX_CLUSTER],
-}
-
-impl Gpu {
-    pub const MAX_CLUSTER: usize = 8;
-
-    /// An H100 80GB HBM3, for planning with no GPU at hand.
-    pub const H100: Gpu = Gpu {
-        multiprocessors: 132,
-        shared_bytes: 228 << 10,
-        l2_bytes: 50 << 20,
-        clusters: [132, 66, 39, 30, 22, 17, 15, 15],
-    };
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Problem {
@@ -55,6 +35,7 @@ pub struct Problem {
 pub enum Plan {
     Streaming(StreamingTile, Pipeline),
     Tiled(Tile, Pipeline),
+    Multistage(multistage::Plan),
     Exact,
 }
 
@@ -147,6 +128,7 @@ impl Plan {
         match self {
             Plan::Streaming(tile, _) => tile.slices(),
             Plan::Tiled(tile, _) => tile.slices(),
+            Plan::Multistage(plan) => plan.slices(),
             Plan::Exact => 1,
         }
     }
