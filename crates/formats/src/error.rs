@@ -43,8 +43,6 @@ pub enum Error {
     Unsupported { name: String, encoding: String, supported: String },
     #[error("tensor {name:?} has shape {shape:?}, not that of a matrix: choose one with two axes")]
     NotAMatrix { name: String, shape: Vec<usize> },
-    #[error("tensor {name:?} holds dense {dtype} values: quantize it to a format")]
-    NotQuantized { name: String, dtype: DType },
     #[error("tensor {name:?} is already {format}, and weights are never requantized: use it as {format}")]
     AlreadyQuantized { name: String, format: Format },
 }

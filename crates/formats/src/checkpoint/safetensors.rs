@@ -3,7 +3,7 @@
 use super::file::{Header, Record};
 use super::{Encoding, Value};
 use crate::FileProblem::{self, Damaged, Truncated};
-use safetensors::{SafeTensorError, SafeTensors, tensor::TensorInfo};
+use safetensors::{Dtype, SafeTensorError, SafeTensors, tensor::TensorInfo};
 
 pub(super) fn read_header(file: &[u8]) -> Result<Header, FileProblem> {
     let (json_len, contents) = SafeTensors::read_metadata(file).map_err(|error| match error {
@@ -16,11 +16,16 @@ pub(super) fn read_header(file: &[u8]) -> Result<Header, FileProblem> {
     let record = |(name, info): (String, &TensorInfo)| Record {
         name,
         shape: info.shape.clone(),
-        encoding: Encoding::named(&info.dtype.to_string()),
+        encoding: encoding(info.dtype),
         bytes: data_start.saturating_add(info.data_offsets.0)..data_start.saturating_add(info.data_offsets.1),
     };
     let mut records: Vec<Record> = contents.tensors().into_iter().map(record).collect();
     records.sort_by(|a, b| (a.bytes.start, &a.name).cmp(&(b.bytes.start, &b.name)));
     let metadata = contents.metadata().iter().flatten().map(|(key, text)| (key.clone(), Value::Text(text.clone())));
     Ok(Header { metadata: metadata.collect(), records })
+}
+
+fn encoding(dtype: Dtype) -> Encoding {
+    let name = dtype.to_string().to_ascii_lowercase();
+    name.parse().map_or(Encoding::Unsupported(name), Encoding::Dense)
 }

@@ -22,11 +22,12 @@ pub struct StoredTensor<'a> {
     pub(super) bytes: &'a [u8],
 }
 
-impl Encoding {
-    /// Containers and Kukri name types alike, so a format is readable as soon as it is in the catalog.
-    pub(super) fn named(name: &str) -> Encoding {
-        let known = name.parse().map(Encoding::Dense).or_else(|_| name.parse().map(Encoding::Quantized));
-        known.unwrap_or_else(|_| Encoding::Unsupported(name.to_ascii_lowercase()))
+impl From<Format> for Encoding {
+    fn from(format: Format) -> Encoding {
+        match format {
+            Format::Dense(dtype) => Encoding::Dense(dtype),
+            quantized => Encoding::Quantized(quantized),
+        }
     }
 }
 
@@ -48,52 +49,59 @@ impl<'a> StoredTensor<'a> {
         self.bytes
     }
 
-    /// A quantized tensor as it is stored, without a copy.
+    /// A tensor of two axes as it is stored, without a copy.
     pub fn matrix(&self) -> Result<Matrix<'a>> {
-        let [rows, columns] = self.matrix_shape()?;
-        match *self.encoding {
-            Encoding::Quantized(format) => Matrix::new(format, rows, columns, self.bytes),
-            _ => Err(self.wrong_encoding()),
-        }
+        self.matrix_shape()?;
+        self.all_rows()
+    }
+
+    /// A stack of matrices, such as experts: all their rows as one matrix, and the axes in front of `[N, K]`.
+    pub fn stacked(&self) -> Result<(Matrix<'a>, &'a [usize])> {
+        let (stack, [_, _]) = self.shape.split_last_chunk().ok_or_else(|| self.not_a_matrix())?;
+        Ok((self.all_rows()?, stack))
     }
 
     /// A dense tensor, quantized as by [`Matrix::quantize`].
     pub fn quantize(&self, format: Format) -> Result<Matrix<'static>> {
         let [rows, columns] = self.matrix_shape()?;
-        let Encoding::Dense(dtype) = *self.encoding else { return Err(self.wrong_encoding()) };
+        let dtype = match self.format()? {
+            Format::Dense(dtype) => dtype,
+            format => return Err(Error::AlreadyQuantized { name: self.name.to_owned(), format }),
+        };
         Matrix::quantize_with(format, rows, columns, |index| dtype.read(&self.bytes[index * dtype.size()..]))
     }
 
     /// The exact values of a tensor of any shape, in row-major order.
     pub fn to_f32(&self) -> Result<Vec<f32>> {
-        match *self.encoding {
-            Encoding::Dense(dtype) => {
-                Ok(self.bytes.chunks_exact(dtype.size()).map(|bytes| dtype.read(bytes)).collect())
-            }
-            Encoding::Quantized(format) => {
-                let columns = self.shape.last().copied().unwrap_or(1);
-                let rows = self.bytes.len() / format.row_bytes(columns)?;
-                Ok(Matrix::new(format, rows, columns, self.bytes)?.dequantize())
-            }
-            Encoding::Unsupported(_) => Err(self.wrong_encoding()),
+        match self.format()? {
+            Format::Dense(dtype) => Ok(self.bytes.chunks_exact(dtype.size()).map(|bytes| dtype.read(bytes)).collect()),
+            _ => Ok(self.all_rows()?.dequantize()),
         }
     }
 
     /// `[N, K]`, if the tensor has two axes.
     pub fn matrix_shape(&self) -> Result<[usize; 2]> {
-        self.shape.try_into().map_err(|_| Error::NotAMatrix { name: self.name.to_owned(), shape: self.shape.to_vec() })
+        self.shape.try_into().map_err(|_| self.not_a_matrix())
     }
 
-    fn wrong_encoding(&self) -> Error {
-        let name = self.name.to_owned();
-        match self.encoding.clone() {
-            Encoding::Dense(dtype) => Error::NotQuantized { name, dtype },
-            Encoding::Quantized(format) => Error::AlreadyQuantized { name, format },
+    fn all_rows(&self) -> Result<Matrix<'a>> {
+        let (format, columns) = (self.format()?, self.shape.last().copied().unwrap_or(1));
+        Matrix::new(format, self.bytes.len() / format.row_bytes(columns)?, columns, self.bytes)
+    }
+
+    fn format(&self) -> Result<Format> {
+        match self.encoding {
+            Encoding::Dense(dtype) => Ok(Format::Dense(*dtype)),
+            Encoding::Quantized(format) => Ok(*format),
             Encoding::Unsupported(encoding) => {
                 let supported = [names::list(Format::GGML), names::list(DType::ALL)].join(", ");
-                Error::Unsupported { name, encoding, supported }
+                Err(Error::Unsupported { name: self.name.to_owned(), encoding: encoding.clone(), supported })
             }
         }
+    }
+
+    fn not_a_matrix(&self) -> Error {
+        Error::NotAMatrix { name: self.name.to_owned(), shape: self.shape.to_vec() }
     }
 }
 

@@ -56,9 +56,8 @@ fn every_type_is_listed_by_name() -> Result<()> {
 #[test]
 fn a_tensor_refuses_what_it_is_not() -> Result<()> {
     let file = Checkpoint::open(fixture("container.gguf"))?;
-    assert_refused(file.tensor("Q5_K")?.matrix(), &["is q5_k", "use weights in one of q4_0"]);
+    assert_refused(file.tensor("Q8_K")?.matrix(), &["is q8_k", "use weights in one of q1_0"]);
     assert_refused(file.tensor("I32")?.to_f32(), &["is i32"]);
-    assert_refused(file.tensor("F16")?.matrix(), &["dense f16", "quantize"]);
     assert_refused(file.tensor("Q4_K")?.quantize(Format::Q4_0), &["never requantized"]);
     assert_refused(file.tensor("absent\n"), &["\"absent\\n\""]);
     Ok(())

@@ -15,6 +15,15 @@ fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
 }
 
+fn real_weights(name: &str) -> PathBuf {
+    Path::new(&std::env::var_os("KUKRI_REAL_WEIGHTS").expect("KUKRI_REAL_WEIGHTS should name a folder")).join(name)
+}
+
+/// NaN has no fixed bits, so all its forms count as one.
+fn bits(values: &[f32]) -> Vec<u32> {
+    values.iter().map(|value| if value.is_nan() { 0x7fc0_0000 } else { value.to_bits() }).collect()
+}
+
 fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Config::default() }
 }
