@@ -61,7 +61,7 @@ fn values_that_cannot_be_quantized_are_named() {
         assert_refused(with(f32::NEG_INFINITY), &["row 1, column 5 is -inf"]);
         assert_refused(with(1e30), &["row 1", "not finite in f16"]);
     }
-    assert_refused(Matrix::quantize(Format::Q4_K, 1, 256, &[0.0; 256]), &["no quantizer for q4_k"]);
+    assert_refused(Matrix::quantize(Format::Q2_K, 1, 256, &[0.0; 256]), &["no quantizer for q2_k"]);
     assert_refused(Matrix::quantize(Format::Q4_0, 1, 33, &[0.0; 33]), &["multiple of 32"]);
     assert_refused(Matrix::quantize(Format::Q4_0, 2, 32, &[0.0; 32]), &["64 values, not 32"]);
 }
