@@ -37,8 +37,8 @@ pub fn define(kernel: &Kernel, architecture: Option<Architecture>) -> KernelDefi
             expand(&b.scope, &from, &table, &mut to, &extent, layout);
         }
         Kernel::Dequantize(layout) => {
-            let (tiles, mut values, extent) = (slice(b), slice(b), Extent::declare(b));
-            dequantize::dequantize::expand(&b.scope, &tiles, &mut values, &extent, layout, target);
+            let (tiles, codebook, mut values, extent) = (slice(b), slice(b), slice(b), Extent::declare(b));
+            dequantize::dequantize::expand(&b.scope, &tiles, &codebook, &mut values, &extent, layout, target);
         }
         Kernel::Stage(kernel) => {
             let arguments = StageArguments::declare(b);
@@ -58,8 +58,8 @@ pub fn define(kernel: &Kernel, architecture: Option<Architecture>) -> KernelDefi
         }
         Kernel::Multistage(kernel) => kernel.define(b),
         Kernel::Exact(kernel) => {
-            let (tiles, product) = (slice(b), Product::declare(b));
-            exact::exact::expand(&b.scope, &tiles, &product, kernel);
+            let (tiles, codebook, product) = (slice(b), slice(b), Product::declare(b));
+            exact::exact::expand(&b.scope, &tiles, &codebook, &product, kernel);
         }
         Kernel::ReadCeiling => {
             let probe = ceilings::Probe::declare(b);

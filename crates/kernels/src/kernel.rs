@@ -51,7 +51,7 @@ impl Kernel {
         match self {
             Kernel::Pack(_) => over_tiles("kukri_pack", 3),
             Kernel::Unpack(_) => over_tiles("kukri_unpack", 3),
-            Kernel::Dequantize(_) => over_tiles("kukri_dequantize", 2),
+            Kernel::Dequantize(_) => over_tiles("kukri_dequantize", 3),
             Kernel::Stage(kernel) => kernel.shape(),
             Kernel::Streaming(kernel) => kernel.tile.shape(),
             Kernel::Tiled(kernel) => kernel.tile.shape(),

@@ -332,10 +332,17 @@ pub fn fma_pairs(a: u32, b: u32, c: u32, #[comptime] half: DType) -> u32 {
     r(out)
 }
 
+/// bf16 has no plain product before Hopper, and adding -0.0 changes nothing.
 #[cube]
 pub fn mul_pairs(a: u32, b: u32, #[comptime] half: DType) -> u32 {
+    fma_pairs(a, b, 0x8000_8000u32, half)
+}
+
+/// Four of eight bytes, by the low nibbles of `selectors`. A nibble's top bit spreads its byte's sign instead.
+#[cube]
+pub fn permute_bytes(low: u32, high: u32, selectors: u32) -> u32 {
     let out: u32;
-    gpu_asm!("mul.rn.{half}x2 {}, {}, {};", out(_) out, in(_) r(a), in(_) r(b), options(pure, nomem));
+    gpu_asm!("prmt.b32 {}, {}, {}, {};", out(_) out, in(_) r(low), in(_) r(high), in(_) r(selectors), options(pure, nomem));
     r(out)
 }
 

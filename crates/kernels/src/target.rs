@@ -36,3 +36,22 @@ fn widen_f16_by_fields(bits: u32) -> f32 {
     let normal = (magnitude << 13) + (exponent_gain << 23);
     f32::reinterpret(select(magnitude < 0x400, subnormal, normal) | ((bits & 0x8000) << 16))
 }
+
+/// Each of the low four nibbles of `selectors` picks one of the eight bytes, or zero if its top bit is set.
+///
+/// A byte that such a nibble's other bits name must be under 128.
+#[cube]
+pub fn select_bytes(low: u32, high: u32, selectors: u32, #[comptime] target: Target) -> u32 {
+    let mut result = 0u32;
+    if comptime![target == Target::Cuda] {
+        result = ptx::permute_bytes(low, high, selectors);
+    } else {
+        #[unroll]
+        for i in 0..4u32 {
+            let selector = (selectors >> (4 * i)) & 15;
+            let byte = (select(selector < 4, low, high) >> (selector % 4 * 8)) & 0xff;
+            result |= select(selector < 8, byte, 0u32) << (8 * i);
+        }
+    }
+    result
+}

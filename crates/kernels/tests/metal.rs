@@ -5,7 +5,7 @@ use kukri_kernels::{Kernel, packed::Layout};
 
 #[test]
 fn portable_kernels_emit_metal_with_no_ptx() {
-    for layout in Format::all().map(Layout::new) {
+    for layout in Format::variety().map(Layout::new) {
         for kernel in [Kernel::Pack(layout), Kernel::Unpack(layout), Kernel::Dequantize(layout)] {
             let source = kernel.metal_source().expect("the kernel is portable");
             let entry = format!("void {}", kernel.shape().name);

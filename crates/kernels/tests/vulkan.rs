@@ -3,40 +3,32 @@
 use cubecl::device::WgpuDeviceKind;
 use cubecl::server::Handle;
 use cubecl::{Device, prelude::Client};
-use kukri_formats::description::FloatKind;
-use kukri_formats::{DType, Format, Group, Int4, Int4Mode, Matrix};
+use kukri_formats::description::{FloatKind, Meaning};
+use kukri_formats::{DType, Format, Matrix};
 use kukri_kernels::{Launch, packed::Layout};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 use std::sync::LazyLock;
 
 /// N and K; K is rounded up to the format's block.
-const SHAPES: [(usize, usize); 4] = [(1, 32), (5, 576), (32, 512), (35, 1120)];
+const SHAPES: [(usize, usize); 4] = [(1, 32), (5, 576), (32, 512), (35, 1121)];
 
-macro_rules! formats {
-    ($($name:ident: $format:expr,)*) => {$(
-        #[test]
-        fn $name() {
-            check_format($format);
-        }
-    )*};
+#[test]
+fn plain_integers() {
+    check_formats(|meaning| matches!(meaning, Meaning::Integer));
 }
 
-formats! {
-    q4_0: Format::Q4_0,
-    q8_0: Format::Q8_0,
-    q4_k: Format::Q4_K,
-    q6_k: Format::Q6_K,
-    int4_plain: int4(Int4Mode::Plain, Group::Of32, DType::F16),
-    int4_scaled_of32_f16: int4(Int4Mode::Scaled, Group::Of32, DType::F16),
-    int4_scaled_of128_bf16: int4(Int4Mode::Scaled, Group::Of128, DType::Bf16),
-    int4_scaled_row_f32: int4(Int4Mode::Scaled, Group::Row, DType::F32),
-    int4_affine_of32_f32: int4(Int4Mode::Affine, Group::Of32, DType::F32),
-    int4_affine_of64_f16: int4(Int4Mode::Affine, Group::Of64, DType::F16),
-    int4_affine_row_bf16: int4(Int4Mode::Affine, Group::Row, DType::Bf16),
+#[test]
+fn grids() {
+    check_formats(|meaning| matches!(meaning, Meaning::Grid(_)));
 }
 
-fn int4(mode: Int4Mode, group: Group, scales: DType) -> Format {
-    Format::Int4(Int4 { mode, group, scales })
+#[test]
+fn levels_trits_and_floats() {
+    check_formats(|meaning| !matches!(meaning, Meaning::Integer | Meaning::Grid(_)));
+}
+
+fn check_formats(wanted: fn(Meaning) -> bool) {
+    Format::variety().filter(|format| wanted(format.description().meaning)).for_each(check_format);
 }
 
 fn check_format(format: Format) {
@@ -77,7 +69,9 @@ fn check(client: &Client, matrix: &Matrix) {
     let unpacked = run(layout.unpack(n, k, n), &[&tiles, &table(layout.unpack_table())], words.len());
     assert!(client.read_one(unpacked).unwrap()[..file.len()] == *file, "{matrix:?} changed on its way through");
 
-    let values = client.read_one(run(layout.dequantize(n, k), &[&tiles], n * k * size_of::<f32>())).unwrap();
+    // A buffer cannot be empty.
+    let codebook = table([layout.codebook(), vec![0]].concat());
+    let values = client.read_one(run(layout.dequantize(n, k), &[&tiles, &codebook], n * k * size_of::<f32>())).unwrap();
     let (actual, expected) = (values.chunks(4).map(|bytes| DType::F32.read(bytes)), matrix.dequantize());
     assert_eq!(actual.len(), expected.len());
     for (index, (actual, expected)) in actual.zip(expected).enumerate() {

@@ -5,7 +5,7 @@
 use super::Product;
 use super::epilogue::{Epilogue, PIECE_TOKENS, load_values};
 use super::reduction::{self, Reduction};
-use crate::packed::decode::exact_weights;
+use crate::packed::exact::exact_weights;
 use crate::packed::{Layout, QUARTER};
 use crate::ptx::*;
 use crate::{Shape, Target};
@@ -25,12 +25,12 @@ pub struct ExactKernel {
 
 impl ExactKernel {
     pub(crate) fn shape() -> Shape {
-        Shape { buffers: 1, ..Shape::new("kukri_exact", WARPS * 32, 2) }
+        Shape { buffers: 2, ..Shape::new("kukri_exact", WARPS * 32, 2) }
     }
 }
 
 #[cube]
-pub fn exact(tiles: &[u32], product: &Product, #[comptime] kernel: ExactKernel) {
+pub fn exact(tiles: &[u32], codebook: &[u32], product: &Product, #[comptime] kernel: ExactKernel) {
     launch_dependents();
     wait_for_previous_kernel();
     let (strip, first_token) = (CUBE_POS_X % product.strips, CUBE_POS_X / product.strips * PIECE_TOKENS);
@@ -43,7 +43,7 @@ pub fn exact(tiles: &[u32], product: &Product, #[comptime] kernel: ExactKernel) 
     }
     for quarter in range_stepped(warp, product.chunks * 4, WARPS) {
         let tile = (quarter / 4) as usize * product.strips as usize + strip as usize;
-        let weights = exact_weights(tiles, tile, quarter % 4, lane, comptime![kernel.layout], Target::Cuda);
+        let weights = exact_weights(tiles, codebook, tile, quarter % 4, lane, comptime![kernel.layout], Target::Cuda);
         let column = quarter * QUARTER + lane % 4 * 2;
         #[unroll]
         for index in 0..TOKENS {
@@ -72,11 +72,11 @@ pub fn exact(tiles: &[u32], product: &Product, #[comptime] kernel: ExactKernel) 
 
 /// Sums the quarter apart first, which keeps the rounding error low on long rows.
 #[cube]
-fn add_quarter(sums: &mut Array<f32>, weights: &Sequence<f32>, x: u64, #[comptime] token: usize) {
+fn add_quarter(sums: &mut Array<f32>, weights: &Array<f32>, x: u64, #[comptime] token: usize) {
     let mut inputs = Sequence::<f32>::new();
     #[unroll]
     for load in 0..8u32 {
-        load_values(&mut inputs, x + comptime![u64::from(Layout::pair_column(2 * load)) * 4], 2u32, DType::F32);
+        load_values(&mut inputs, x + comptime![u64::from(8 * load) * 4], 2u32, DType::F32);
     }
     #[unroll]
     for row in 0..2usize {

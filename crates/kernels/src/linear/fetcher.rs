@@ -4,6 +4,7 @@
 
 use super::Product;
 use super::ring::{Ring, remaining};
+use crate::packed::Layout;
 use crate::ptx::*;
 use cubecl::prelude::*;
 
@@ -12,12 +13,12 @@ use cubecl::prelude::*;
 pub struct WeightStage {
     pub chunks: u32,
     pub strips: u32,
-    pub tile_bytes: u32,
+    pub layout: Layout,
 }
 
 impl WeightStage {
     pub fn bytes(self) -> u32 {
-        self.chunks * self.strips * self.tile_bytes
+        self.chunks * self.strips * self.layout.tile_bytes()
     }
 }
 
@@ -27,12 +28,14 @@ pub struct Fetcher {
     /// The oldest stage that may still be on its way.
     oldest: Ring,
     fetched: u32,
+    codebook: u32,
 }
 
 #[cube]
 impl Fetcher {
-    pub fn new(ring: &Ring) -> Fetcher {
-        Fetcher { next: ring.rewound(), oldest: ring.rewound(), fetched: 0u32 }
+    /// The format's codebook arrives at `codebook` with the first stage.
+    pub fn new(ring: &Ring, codebook: u32) -> Fetcher {
+        Fetcher { codebook, next: ring.rewound(), oldest: ring.rewound(), fetched: 0u32 }
     }
 
     /// Fills the next stage with `strips` tiles from each of its chunks that exists.
@@ -44,14 +47,20 @@ impl Fetcher {
         first_chunk: u32,
         #[comptime] stage: WeightStage,
     ) {
-        let (slots, slot_strips, tile_bytes) = comptime![(stage.chunks, stage.strips, stage.tile_bytes)];
+        let (slots, slot_strips, tile_bytes) = comptime![(stage.chunks, stage.strips, stage.layout.tile_bytes())];
         let (chunks, bytes) = (remaining(first_chunk, product.chunks, slots), strips * tile_bytes);
         if self.fetched >= product.flying_stages {
             self.oldest.wait_until_full();
             self.oldest.advance();
         }
         self.next.wait_until_empty();
-        barrier_expect(self.next.full_barrier(), chunks * bytes);
+        let codebook_bytes = comptime![stage.layout.codebook_bytes()];
+        barrier_expect(self.next.full_barrier(), chunks * bytes + select(self.fetched == 0, codebook_bytes, 0u32));
+        if comptime![codebook_bytes > 0] {
+            if self.fetched == 0 {
+                copy_bytes(self.codebook, product.codebook, codebook_bytes, self.next.full_barrier());
+            }
+        }
         #[unroll]
         for slot in 0..slots {
             if slot < chunks && strips > 0 {

@@ -8,7 +8,7 @@ use super::{
     ExactKernel, Gain, Pipeline, Plan, Problem, Product, StageArguments, Staging, StreamingKernel, TiledKernel, exact,
     multistage, stage,
 };
-use crate::packed::{CHUNK, Layout, QUARTER};
+use crate::packed::{CHUNK, Layout, Order, QUARTER};
 use crate::{Kernel, Launch, TensorMap};
 use kukri_formats::DType;
 use kukri_ops::{LinearOp, LinearOptions, Precision, View2, WeightView};
@@ -22,6 +22,9 @@ const ROUND_TOKENS: usize = 256;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Addresses {
     pub weights: u64,
+    pub codebook: u64,
+    /// The weight's order of columns, if it has one.
+    pub columns: Option<u64>,
     pub x: u64,
     pub bias: u64,
     pub residual: u64,
@@ -82,7 +85,7 @@ impl Call {
         self.staging_for(plan).map(Kernel::Stage).into_iter().chain(multiplying)
     }
 
-    /// The launches, in order. A kernel that takes a buffer takes the weights.
+    /// The launches, in order. A kernel that takes buffers takes the weights and the codebook.
     pub fn launches(&self, plan: &Plan, scratch: u64) -> Vec<Launch> {
         let mut launches = Vec::with_capacity(2);
         for first in (0..self.op.m()).step_by(self.round_tokens()) {
@@ -108,7 +111,7 @@ impl Call {
     }
 
     fn operands(&self, plan: &Plan) -> multistage::Operands {
-        let (staging, aligned) = (self.staging_for(plan), is_aligned(self.addresses.x, self.op.x, 4));
+        let (staging, aligned) = (self.staging_for(plan), self.has_runs() && self.is_in_order());
         multistage::Operands {
             problem: self.problem(),
             decoder: self.decoder(),
@@ -123,7 +126,7 @@ impl Call {
         let staged = self.staging().is_some_and(Staging::scales_tokens);
         match *plan {
             Plan::Streaming(tile, _) => {
-                let inline = self.problem().inline_staging(tile, is_aligned(self.addresses.x, self.op.x, 4));
+                let inline = self.problem().inline_staging(tile, self.has_runs()).map(|staging| self.ordered(staging));
                 Kernel::Streaming(StreamingKernel { tile, decoder, epilogue, staged, inline })
             }
             Plan::Tiled(tile, _) => Kernel::Tiled(TiledKernel { tile, decoder, epilogue, staged }),
@@ -168,7 +171,7 @@ impl Call {
 
     fn product(&self, first_token: usize, tokens: u32) -> Product {
         let (op, addresses, problem) = (&self.op, &self.addresses, self.problem());
-        let (gain, sum_scale) = self.decoder().gains(self.gain);
+        let (gain, sum_scale) = self.gain.factors(self.decoder());
         let output = Output {
             m: tokens,
             n: problem.n,
@@ -178,11 +181,16 @@ impl Call {
         };
         Product {
             weights: addresses.weights,
+            codebook: addresses.codebook,
             strips: problem.strips(),
             chunks: problem.chunks(),
             gain,
             sum_scale,
-            input: Input { x: strided(addresses.x, op.x, first_token), k: problem.k },
+            input: Input {
+                x: strided(addresses.x, op.x, first_token),
+                k: problem.k,
+                columns: addresses.columns.unwrap_or(0),
+            },
             output,
             ..Product::default()
         }
@@ -208,7 +216,7 @@ impl Call {
     /// A plan that quantizes the activations reads any aligned rows whose columns are already in order.
     fn staging_for(&self, plan: &Plan) -> Option<Staging> {
         let quantizes = matches!(plan, Plan::Multistage(plan) if plan.quantizes());
-        self.staging().filter(|_| !(quantizes && is_aligned(self.addresses.x, self.op.x, 4)))
+        self.staging().filter(|_| !(quantizes && self.has_runs() && self.is_in_order()))
     }
 
     /// How a kernel of its own stages the activations, unless the product reads them where they are.
@@ -217,8 +225,23 @@ impl Call {
         let to = if self.op.options.precision == Precision::Exact { DType::F32 } else { self.decoder().half };
         // The copy engine takes whole quarters, in rows that are 16-byte aligned and do not overlap.
         let copyable = k.is_multiple_of(QUARTER) && is_aligned(self.addresses.x, x, 8) && x.row_stride >= x.columns;
-        let readable = (copyable && to == x.dtype && to != DType::F32) || self.problem_of(self.op.m()).stages_inline();
-        (!readable).then(|| Staging::apart(x.dtype, to, is_aligned(self.addresses.x, x, 4), k))
+        let readable = (copyable && self.is_in_order() && to == x.dtype && to != DType::F32)
+            || self.problem_of(self.op.m()).stages_inline();
+        (!readable).then(|| self.ordered(Staging::apart(x.dtype, to, self.has_runs(), k)))
+    }
+
+    fn ordered(&self, staging: Staging) -> Staging {
+        Staging { order: self.decoder().layout.order(), gathered: self.addresses.columns.is_some(), ..staging }
+    }
+
+    /// Whether the weight's columns meet the activations' as those stand.
+    fn is_in_order(&self) -> bool {
+        self.decoder().layout.order() == Order::Natural && self.addresses.columns.is_none()
+    }
+
+    /// Whether the activations can be read in aligned runs of four.
+    fn has_runs(&self) -> bool {
+        is_aligned(self.addresses.x, self.op.x, 4) && self.op.k().is_multiple_of(4) && self.addresses.columns.is_none()
     }
 
     fn staged_pitch(&self, to: DType) -> usize {

@@ -1,9 +1,11 @@
 //! The quantized product on CUDA: its kernels, their planner, and the launches that carry a plan out.
 
+mod decoder;
 mod epilogue;
 pub(crate) mod exact;
 mod fetcher;
 mod fragment;
+mod gain;
 mod launches;
 pub mod multistage;
 mod planner;
@@ -15,7 +17,7 @@ pub(crate) mod streaming;
 pub(crate) mod tiled;
 
 pub use exact::ExactKernel;
-pub use fragment::Gain;
+pub use gain::Gain;
 pub use launches::{Addresses, Call};
 pub use planner::{Gpu, Kernels, Occupancy, Pipeline, Plan, Problem};
 pub(crate) use stage::StageArguments;
@@ -32,6 +34,8 @@ arguments! {
     /// The arguments of every kernel that multiplies.
     pub struct Product {
         pub weights: u64,
+        /// See [`crate::packed::Layout::codebook`].
+        pub codebook: u64,
         pub strips: u32,
         pub chunks: u32,
         /// What scales and offsets are multiplied by; see [`Gain`].

@@ -1,12 +1,12 @@
 //! Brings activations into the form that a product reads: aligned rows, padded with zeros to whole chunks.
 //!
-//! f32 becomes f16 here. Each token is first scaled by a power of two that puts its largest value just under
+//! Columns take the order of the weight's here, and f32 becomes f16. Each token is first scaled by a power of two that puts its largest value just under
 //! 2¹⁵: bf16 would be too coarse, and unscaled f16 would overflow.
 
 use super::epilogue::{Strided, load_values};
 use crate::Shape;
 use crate::arguments::arguments;
-use crate::packed::CHUNK;
+use crate::packed::{CHUNK, Order};
 use crate::ptx::*;
 use cubecl::prelude::*;
 use kukri_formats::DType;
@@ -27,6 +27,10 @@ pub struct Staging {
     pub to: DType,
     /// Runs of four inputs are contiguous and aligned.
     pub aligned: bool,
+    /// The order within a chunk.
+    pub order: Order,
+    /// Whether [`Input::columns`] names the column for each place.
+    pub gathered: bool,
     pub warps: u32,
     /// Runs that a thread holds at once. A token that fits is read once, in one trip to memory.
     pub runs: u32,
@@ -36,13 +40,24 @@ impl Staging {
     /// For a kernel of its own.
     pub(super) fn apart(from: DType, to: DType, aligned: bool, k: u32) -> Staging {
         let runs = k.div_ceil(WARPS * 32 * RUN).next_power_of_two().clamp(4, if aligned { 16 } else { 4 });
-        Staging { from, to, aligned, warps: WARPS, runs }
+        Staging { from, to, aligned, order: Order::Natural, gathered: false, warps: WARPS, runs }
     }
 
     /// From f32 to f16, by `warps` of a product's block that each have `registers`.
     pub(super) fn inline(aligned: bool, k: u32, warps: u32, registers: u32) -> Staging {
         let most = if aligned { ((registers - 36) / RUN).min(16) } else { LATER_RUNS };
-        Staging { from: DType::F32, to: DType::F16, aligned, warps, runs: k.div_ceil(warps * 32 * RUN).min(most) }
+        let runs = k.div_ceil(warps * 32 * RUN).min(most);
+        Staging { warps, runs, ..Staging::apart(DType::F32, DType::F16, aligned, k) }
+    }
+
+    /// Values in one load.
+    fn width(self) -> u32 {
+        match self.order {
+            _ if !self.aligned => 1,
+            Order::Natural => RUN,
+            Order::Quarters => 2,
+            Order::Interleaved => 1,
+        }
     }
 
     /// The trips to memory after the first, for a token of `k` values that is scaled.
@@ -75,6 +90,8 @@ arguments! {
     pub struct Input {
         pub x: Strided,
         pub k: u32,
+        /// For a weight whose columns are stored in another order, K words; see [`kukri_formats::Matrix::order`].
+        pub columns: u64,
     }
 }
 
@@ -146,7 +163,7 @@ fn block_max(own: u32, shared: u32, #[comptime] warps: u32) -> u32 {
     warp_max(load::<u32, u32>(shared + min(lane_index(), comptime![warps - 1]) * 4, 4u32))
 }
 
-/// A thread's runs from column `first` on. Past K it reads the last run again.
+/// A thread's runs from place `first` on. Past K it reads the last values again.
 #[cube]
 fn load_runs(
     input: &Input,
@@ -155,14 +172,27 @@ fn load_runs(
     #[comptime] runs: u32,
     #[comptime] staging: Staging,
 ) -> Sequence<f32> {
-    let width = comptime![if staging.aligned { RUN } else { 1 }];
+    let (width, strides) = comptime![(staging.width(), staging.order.strides())];
+    let (lanes, pairs, halves) = comptime![(strides[0], strides[1], strides[2])];
     let mut values = Sequence::<f32>::new();
     #[unroll]
     for run in 0..runs {
-        let column = min(first + comptime![run * staging.stride()], input.k - RUN);
+        let mut start = first + comptime![run * staging.stride()];
+        if comptime![staging.order != Order::Natural] {
+            // A run is one pair each of two lanes.
+            start = min(start / CHUNK, input.k / CHUNK - 1) * CHUNK + start % CHUNK / 8 * pairs + start % 8 / 2 * lanes;
+        }
         #[unroll]
         for access in 0..comptime![RUN / width] {
-            load_values(&mut values, input.x.at(token, column + access), width, comptime![staging.from]);
+            let step = comptime![access * width / 2 * lanes + access * width % 2 * halves];
+            let mut column = start + step;
+            if comptime![staging.order == Order::Natural] {
+                column = min(column, input.k - width);
+            }
+            if comptime![staging.gathered] {
+                column = load::<u64, u32>(input.columns + u64::cast_from(column) * 4, 4u32);
+            }
+            load_values(&mut values, input.x.at(token, column), width, comptime![staging.from]);
         }
     }
     values
@@ -185,7 +215,8 @@ fn store_runs<A: Int>(
         let mut staged = F32x4::empty();
         #[unroll]
         for i in 0..4usize {
-            staged.insert(i, select(column < input.k, values[comptime![(run * RUN) as usize + i]] * scale, 0f32));
+            let place = column + comptime![if staging.aligned { 0 } else { i as u32 }];
+            staged.insert(i, select(place < input.k, values[comptime![(run * RUN) as usize + i]] * scale, 0f32));
         }
         let exists = column < padded_columns(input);
         let address = start + A::cast_from(comptime![run * staging.stride() * size]);

@@ -81,7 +81,11 @@ impl StreamingTile {
         self.slice_warps * self.split
     }
 
-    pub(super) fn fixed_bytes(self) -> u32 {
+    pub(super) fn fixed_bytes(self, layout: Layout) -> u32 {
+        self.codebook_start() + layout.codebook_bytes()
+    }
+
+    fn codebook_start(self) -> u32 {
         BARRIER_BYTES + self.reduction().shared_bytes().next_multiple_of(SWIZZLE_BYTES)
     }
 
@@ -94,7 +98,7 @@ impl StreamingTile {
     }
 
     pub(super) fn weight_stage(self, layout: Layout) -> WeightStage {
-        WeightStage { chunks: self.slice_warps, strips: self.strips(), tile_bytes: layout.tile_bytes() }
+        WeightStage { chunks: self.slice_warps, strips: self.strips(), layout }
     }
 
     fn reduction(self) -> Reduction {
@@ -117,7 +121,8 @@ pub fn streaming(product: &Product, #[comptime] kernel: StreamingKernel) {
     let (warps, split) = comptime![(tile.warps(), tile.split)];
     launch_dependents();
     let shared = declare_shared();
-    let (start, weight_bytes) = (shared + comptime![tile.fixed_bytes()], comptime![tile.weight_stage(layout).bytes()]);
+    let (start, weight_bytes) =
+        (shared + comptime![tile.fixed_bytes(layout)], comptime![tile.weight_stage(layout).bytes()]);
     let x_bytes = if comptime![kernel.inline.is_some()] {
         product.chunks * CHUNK_BYTES
     } else {
@@ -138,7 +143,7 @@ pub fn streaming(product: &Product, #[comptime] kernel: StreamingKernel) {
     let warp = warp_index();
     if warp == warps {
         if elect() {
-            fetch_weights(&weights, product, &share, kernel);
+            fetch_weights(shared, &weights, product, &share, kernel);
         }
     } else if warp < warps {
         consume(shared, &mut weights, &mut activations, product, &share, warp, kernel);
@@ -148,9 +153,9 @@ pub fn streaming(product: &Product, #[comptime] kernel: StreamingKernel) {
 }
 
 #[cube]
-fn fetch_weights(ring: &Ring, product: &Product, share: &Share, #[comptime] kernel: StreamingKernel) {
+fn fetch_weights(shared: u32, ring: &Ring, product: &Product, share: &Share, #[comptime] kernel: StreamingKernel) {
     let (tile, stage) = comptime![(kernel.tile, kernel.tile.weight_stage(kernel.decoder.layout))];
-    let mut fetcher = Fetcher::new(ring);
+    let mut fetcher = Fetcher::new(ring, shared + comptime![tile.codebook_start()]);
     for first_strip in range_stepped(share.first_strip, share.end_strip, comptime![tile.strips()]) {
         let strips = remaining(first_strip, share.end_strip, comptime![tile.strips()]);
         for chunk in range_stepped(share.first_chunk, product.chunks, comptime![tile.slices()]) {
@@ -222,7 +227,7 @@ fn consume(
                 activations.wait_until_full();
             }
             if own_strip < strips && chunk + slice < product.chunks {
-                multiply(&mut sums, weights.data() + own_tile, operands, &lines, product.gain, kernel);
+                multiply(&mut sums, shared, weights.data() + own_tile, operands, &lines, product.gain, kernel);
             }
             weights.release();
             if comptime![!inline] {
@@ -281,6 +286,7 @@ fn operand_lines(slice: u32, m: u32, #[comptime] pieces: u32, #[comptime] swizzl
 #[cube]
 fn multiply(
     sums: &mut Array<F32x4>,
+    shared: u32,
     first_tile: u32,
     activations: u32,
     lines: &Sequence<u32>,
@@ -294,7 +300,7 @@ fn multiply(
     #[unroll]
     for strip in 0..strips {
         tiles.push(first_tile + comptime![strip as u32 * decoder.layout.tile_bytes()]);
-        factors.push(load_factors(tiles[strip], gain, decoder));
+        factors.push(load_factors(tiles[strip], shared + comptime![tile.codebook_start()], gain, decoder));
     }
     #[unroll]
     for quarter in 0..4u32 {

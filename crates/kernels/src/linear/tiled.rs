@@ -111,7 +111,7 @@ impl Tile {
     }
 
     pub(super) fn weight_stage(self, layout: Layout) -> WeightStage {
-        WeightStage { chunks: self.slice_groups, strips: self.strips(), tile_bytes: layout.tile_bytes() }
+        WeightStage { chunks: self.slice_groups, strips: self.strips(), layout }
     }
 
     pub(super) fn activation_stage_bytes(self) -> u32 {
@@ -211,8 +211,10 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
     declare_accumulators(comptime![tile.accumulators()]);
     launch_dependents();
     let shared = declare_shared();
+    let codebook = shared + BARRIER_BYTES;
     let (x_bytes, weight_bytes) = comptime![(tile.activation_stage_bytes(), tile.weight_stage(layout).bytes())];
-    let mut activations = Ring::new(shared, shared + BARRIER_BYTES, x_bytes, product.activation_stages);
+    let mut activations =
+        Ring::new(shared, codebook + comptime![layout.codebook_bytes()], x_bytes, product.activation_stages);
     let mut weights = Ring::new(shared + SECOND_RING_BARRIERS, activations.end(), weight_bytes, product.weight_stages);
     activations.initialize(1u32, comptime![warps * tile.sharers]);
     weights.initialize(1u32, warps);
@@ -229,7 +231,7 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
         release_registers(comptime![PRODUCER_REGISTERS]);
         if elect() {
             if warp == warps {
-                fetch_weights(&weights, product, &schedule, kernel);
+                fetch_weights(&weights, codebook, product, &schedule, kernel);
             } else if warp == warps + 1 {
                 fetch_activations(&mut activations, product, &schedule, tile);
             }
@@ -241,7 +243,7 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
             let rescale = Rescale::load(product, corner.token, comptime![tile.tokens], comptime![kernel.staged]);
             // A warpgroup past a narrow part's last strip leaves the tensor cores to the others, unless it has a slice to send.
             if comptime![tile.slices() > 1] || own_strip(warp / 4 * 4, 0u32, tile) < corner.strips {
-                multiply(&mut weights, &mut activations, product, &schedule, warp, kernel);
+                multiply(&mut weights, &mut activations, codebook, product, &schedule, warp, kernel);
                 finish(shared, product, &corner, &rescale, warp, kernel);
             } else {
                 stand_by(&mut weights, &mut activations, &schedule, tile);
@@ -256,9 +258,9 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
 }
 
 #[cube]
-fn fetch_weights(ring: &Ring, product: &Product, schedule: &Schedule, #[comptime] kernel: TiledKernel) {
+fn fetch_weights(ring: &Ring, codebook: u32, product: &Product, schedule: &Schedule, #[comptime] kernel: TiledKernel) {
     let (tile, stage) = comptime![(kernel.tile, kernel.tile.weight_stage(kernel.decoder.layout))];
-    let mut fetcher = Fetcher::new(ring);
+    let mut fetcher = Fetcher::new(ring, codebook);
     for turn in range_stepped(schedule.first_turn, schedule.turns, schedule.turn_step) {
         let corner = schedule.corner(turn, product, tile);
         for step in schedule.first_step..schedule.first_step + schedule.steps {
@@ -325,6 +327,7 @@ fn stand_by(weights: &mut Ring, activations: &mut Ring, schedule: &Schedule, #[c
 fn multiply(
     weights: &mut Ring,
     activations: &mut Ring,
+    codebook: u32,
     product: &Product,
     schedule: &Schedule,
     warp: u32,
@@ -348,7 +351,7 @@ fn multiply(
             tiles.push(
                 weights.data() + (slot * comptime![tile.strips()] + strip) * comptime![decoder.layout.tile_bytes()],
             );
-            factors.push(load_factors(tiles[slab], product.gain, decoder));
+            factors.push(load_factors(tiles[slab], codebook, product.gain, decoder));
         }
         let mut loaded = Sequence::<Quarter>::new();
         loaded.push(load_quarter(tiles[0usize], &factors[0usize], 0u32, decoder));

@@ -2,11 +2,16 @@
 
 pub(crate) mod decode;
 pub(crate) mod dequantize;
+pub(crate) mod exact;
+pub(crate) mod grid;
+mod header;
 mod layout;
 pub(crate) mod permute;
+mod sources;
 
-pub use layout::{CHUNK, Layout, STRIP};
-pub(crate) use layout::{Field, QUARTER, Stream};
+pub(crate) use header::{Field, Stream};
+pub(crate) use layout::QUARTER;
+pub use layout::{CHUNK, Layout, Order, STRIP};
 
 use crate::arguments::arguments;
 use crate::{Kernel, Launch};
@@ -41,7 +46,7 @@ impl Layout {
         self.launch(Kernel::Unpack(self), rows, columns, batch)
     }
 
-    /// Buffers: the tiles, the f32 values.
+    /// Buffers: the tiles, [`Layout::codebook`], the f32 values.
     pub fn dequantize(self, rows: usize, columns: usize) -> Launch {
         self.launch(Kernel::Dequantize(self), rows, columns, rows)
     }

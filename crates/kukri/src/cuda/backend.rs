@@ -32,6 +32,8 @@ pub(super) fn call(op: &LinearOp, operands: &LinearOperands) -> Call {
     let (weight, address) = (operands.weight.get::<Packed>(), |storage: &Storage| storage.get::<Buffer>().address);
     let addresses = Addresses {
         weights: weight.tiles.address,
+        codebook: weight.codebook.address,
+        columns: weight.order.as_ref().map(|order| order.address),
         x: address(operands.x),
         bias: operands.bias.map_or(0, address),
         residual: operands.residual.map_or(0, address),
@@ -59,7 +61,14 @@ impl Cuda {
             |stream, scratch| {
                 call.launches(plan, scratch).iter().try_for_each(|launch| {
                     // SAFETY: the views lie within their buffers, which are released in the stream's order.
-                    unsafe { self.context().launch(launch, &[call.addresses.weights], stream, self.dependent) }
+                    unsafe {
+                        self.context().launch(
+                            launch,
+                            &[call.addresses.weights, call.addresses.codebook],
+                            stream,
+                            self.dependent,
+                        )
+                    }
                 })
             },
         )
@@ -133,7 +142,7 @@ impl Backend for Cuda {
     fn lookup(&self, _: &LookupOp, weight: &Storage, _: Option<&Storage>, out: &Storage) -> Result<()> {
         let packed = weight.get::<Packed>();
         let launch = packed.layout.dequantize(packed.rows, packed.columns);
-        let buffers = [packed.tiles.address, out.get::<Buffer>().address];
+        let buffers = [packed.tiles.address, packed.codebook.address, out.get::<Buffer>().address];
         self.context().function(&launch.kernel)?;
         // SAFETY: the output holds N x K floats.
         self.queue

@@ -12,6 +12,9 @@ const BATCH_BYTES: usize = 64 << 20;
 
 pub(super) struct Packed {
     pub tiles: Buffer,
+    pub codebook: Buffer,
+    /// See [`Matrix::order`].
+    pub order: Option<Buffer>,
     pub layout: Layout,
     pub gain: Gain,
     pub rows: usize,
@@ -24,7 +27,18 @@ impl Packed {
     pub fn new(stream: &Arc<Stream>, matrix: &Matrix) -> Result<Packed> {
         let (layout, rows, columns) = (Layout::new(matrix.format()), matrix.rows(), matrix.columns());
         let tiles = Buffer::allocate(stream, layout.packed_bytes(rows, columns))?;
-        let packed = Packed { tiles, layout, gain: Gain::of(matrix), rows, columns, row_bytes: matrix.row_bytes() };
+        let (codebook, order) =
+            (upload(stream, &layout.codebook())?, matrix.order().map(|order| upload(stream, order)).transpose()?);
+        let packed = Packed {
+            tiles,
+            codebook,
+            order,
+            layout,
+            gain: Gain::of(matrix),
+            rows,
+            columns,
+            row_bytes: matrix.row_bytes(),
+        };
         let (table, staging) = packed.table_and_staging(stream, &layout.pack_table())?;
         for (batch, bytes) in matrix.bytes().chunks(packed.batch_bytes()).enumerate() {
             staging.write(bytes, stream)?;
@@ -63,9 +77,14 @@ impl Packed {
     }
 
     fn table_and_staging(&self, stream: &Arc<Stream>, entries: &[u32]) -> Result<(Buffer, Buffer)> {
-        let table = Buffer::allocate(stream, size_of_val(entries))?;
-        table.write(bytemuck::cast_slice(entries), stream)?;
+        let table = upload(stream, entries)?;
         let staging_bytes = self.batch_bytes().min(self.rows * self.row_bytes).next_multiple_of(4);
         Ok((table, Buffer::allocate(stream, staging_bytes)?))
     }
+}
+
+fn upload(stream: &Arc<Stream>, words: &[u32]) -> Result<Buffer> {
+    let buffer = Buffer::allocate(stream, size_of_val(words))?;
+    buffer.write(bytemuck::cast_slice(words), stream)?;
+    Ok(buffer)
 }

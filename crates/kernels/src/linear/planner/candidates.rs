@@ -157,7 +157,7 @@ impl Problem {
                 // A token that the block stages is one stage, which stays.
                 let token_bytes = self.stages_inline().then(|| self.chunks() * CHUNK_BYTES);
                 let stages = Stages {
-                    fixed_bytes: tile.fixed_bytes() + token_bytes.unwrap_or(0),
+                    fixed_bytes: tile.fixed_bytes(self.layout) + token_bytes.unwrap_or(0),
                     weight_bytes: tile.weight_stage(self.layout).bytes(),
                     activation_bytes: if token_bytes.is_some() { 0 } else { tile.activation_stage_bytes(self.m) },
                     ratio: 1,
@@ -221,7 +221,7 @@ impl Problem {
             return;
         }
         let stages = Stages {
-            fixed_bytes: BARRIER_BYTES,
+            fixed_bytes: BARRIER_BYTES + self.layout.codebook_bytes(),
             weight_bytes: tile.weight_stage(self.layout).bytes(),
             activation_bytes: tile.activation_stage_bytes(),
             ratio: tile.step_stages(),
