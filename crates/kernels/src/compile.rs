@@ -2,7 +2,6 @@
 
 use crate::arguments::Argument;
 use crate::linear::{Product, StageArguments, exact, stage, streaming, tiled};
-use crate::packed::{Extent, dequantize, permute};
 use crate::{Architecture, Kernel, Shape, Target, ceilings};
 use cubecl::ir::{DeviceIdentity, DeviceProperties, HardwareProperties, MemoryDeviceProperties, features::Features};
 use cubecl::prelude::*;
@@ -13,7 +12,7 @@ use cubecl_runtime::compiler::Compiler;
 /// CubeCL appends the buffers' lengths, or a tensor map's metadata, to the scalars. No kernel reads them.
 pub const METADATA_WORDS: usize = 3;
 
-fn slice<T: CubePrimitive>(builder: &mut KernelBuilder) -> NativeExpand<[T]> {
+pub fn slice<T: CubePrimitive>(builder: &mut KernelBuilder) -> NativeExpand<[T]> {
     <[T] as LaunchArg>::expand(&BufferCompilationArg { inplace: None }, builder)
 }
 
@@ -30,16 +29,8 @@ pub fn define(kernel: &Kernel, architecture: Option<Architecture>) -> KernelDefi
     builder.device_properties(&properties(architecture));
     let b = &mut builder;
     match *kernel {
-        Kernel::Pack(layout) | Kernel::Unpack(layout) => {
-            let (from, table, mut to, extent) = (slice(b), slice(b), slice(b), Extent::declare(b));
-            let expand =
-                if matches!(kernel, Kernel::Pack(_)) { permute::pack::expand } else { permute::unpack::expand };
-            expand(&b.scope, &from, &table, &mut to, &extent, layout);
-        }
-        Kernel::Dequantize(layout) => {
-            let (tiles, codebook, mut values, extent) = (slice(b), slice(b), slice(b), Extent::declare(b));
-            dequantize::dequantize::expand(&b.scope, &tiles, &codebook, &mut values, &extent, layout, target);
-        }
+        Kernel::Packed(kernel) => kernel.define(b, target),
+        Kernel::Raw(kernel) => kernel.define(b),
         Kernel::Stage(kernel) => {
             let arguments = StageArguments::declare(b);
             stage::stage::expand(&b.scope, &arguments, kernel);

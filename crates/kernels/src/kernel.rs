@@ -1,17 +1,15 @@
 //! Every kernel by name, and what launching one takes.
 
 use crate::arguments::Argument;
-use crate::linear::{ExactKernel, Staging, StreamingKernel, TiledKernel, multistage};
-use crate::packed::{self, Layout};
-use crate::{Architecture, ceilings, compile};
+use crate::linear::{ExactKernel, Staging, StreamingKernel, TiledKernel, multistage, raw};
+use crate::{Architecture, ceilings, compile, packed};
 use cubecl::ScalarBuilder;
 
 /// All that a kernel's source depends on. Sizes and addresses are arguments, and not part of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kernel {
-    Pack(Layout),
-    Unpack(Layout),
-    Dequantize(Layout),
+    Packed(packed::Kernel),
+    Raw(raw::Kernel),
     Stage(Staging),
     Streaming(StreamingKernel),
     Tiled(TiledKernel),
@@ -47,11 +45,9 @@ impl Shape {
 
 impl Kernel {
     pub fn shape(&self) -> Shape {
-        let over_tiles = |name, buffers| Shape { buffers, ..Shape::new(name, packed::THREADS, 1) };
         match self {
-            Kernel::Pack(_) => over_tiles("kukri_pack", 3),
-            Kernel::Unpack(_) => over_tiles("kukri_unpack", 3),
-            Kernel::Dequantize(_) => over_tiles("kukri_dequantize", 3),
+            Kernel::Packed(kernel) => kernel.shape(),
+            Kernel::Raw(kernel) => kernel.shape(),
             Kernel::Stage(kernel) => kernel.shape(),
             Kernel::Streaming(kernel) => kernel.tile.shape(),
             Kernel::Tiled(kernel) => kernel.tile.shape(),
@@ -64,7 +60,7 @@ impl Kernel {
 
     /// Whether the kernel also builds for [`crate::Target::Portable`].
     pub fn is_portable(&self) -> bool {
-        matches!(self, Kernel::Pack(_) | Kernel::Unpack(_) | Kernel::Dequantize(_))
+        matches!(self, Kernel::Packed(_))
     }
 
     /// CUDA C++ that needs no header.

@@ -4,6 +4,7 @@
 //! travel in `u32`s, two to a register, the first in the low half.
 
 mod ampere;
+pub mod unaligned;
 
 pub use ampere::*;
 use cubecl::prelude::*;

@@ -1,12 +1,13 @@
 //! The portable kernels lower to Metal, which needs no Mac.
 
 use kukri_formats::Format;
-use kukri_kernels::{Kernel, packed::Layout};
+use kukri_kernels::packed::{Kernel, Layout};
 
 #[test]
 fn portable_kernels_emit_metal_with_no_ptx() {
     for layout in Format::variety().map(Layout::new) {
         for kernel in [Kernel::Pack(layout), Kernel::Unpack(layout), Kernel::Dequantize(layout)] {
+            let kernel = kukri_kernels::Kernel::Packed(kernel);
             let source = kernel.metal_source().expect("the kernel is portable");
             let entry = format!("void {}", kernel.shape().name);
             assert!(source.contains("[[kernel]]") && source.contains(&entry), "{kernel:?} has no entry:\n{source}");
@@ -17,12 +18,15 @@ fn portable_kernels_emit_metal_with_no_ptx() {
 
 #[test]
 fn the_same_kernel_holds_ptx_on_cuda() {
-    assert!(has_ptx(&Kernel::Dequantize(Layout::new(Format::Q4_0)).cuda_source(kukri_kernels::Architecture::HOPPER)));
+    assert!(has_ptx(
+        &kukri_kernels::Kernel::Packed(Kernel::Dequantize(Layout::new(Format::Q4_0)))
+            .cuda_source(kukri_kernels::Architecture::HOPPER)
+    ));
 }
 
 #[test]
 fn a_cuda_kernel_has_no_metal_source() {
-    assert_eq!(Kernel::MultiplyCeiling.metal_source(), None);
+    assert_eq!(kukri_kernels::Kernel::MultiplyCeiling.metal_source(), None);
 }
 
 fn has_ptx(source: &str) -> bool {

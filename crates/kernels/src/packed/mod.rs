@@ -13,9 +13,43 @@ pub(crate) use header::{Field, Stream};
 pub(crate) use layout::QUARTER;
 pub use layout::{CHUNK, Layout, Order, STRIP};
 
-use crate::arguments::arguments;
-use crate::{Kernel, Launch};
+use crate::arguments::{Argument, arguments};
+use crate::compile::slice;
+use crate::{Launch, Shape, Target};
 use cubecl::prelude::*;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kernel {
+    Pack(Layout),
+    Unpack(Layout),
+    Dequantize(Layout),
+}
+
+impl Kernel {
+    pub(crate) fn shape(&self) -> Shape {
+        let name = match self {
+            Kernel::Pack(_) => "kukri_pack",
+            Kernel::Unpack(_) => "kukri_unpack",
+            Kernel::Dequantize(_) => "kukri_dequantize",
+        };
+        Shape { buffers: 3, ..Shape::new(name, THREADS, 1) }
+    }
+
+    pub(crate) fn define(&self, b: &mut KernelBuilder, target: Target) {
+        match *self {
+            Kernel::Pack(layout) | Kernel::Unpack(layout) => {
+                let (from, table, mut to, extent) = (slice(b), slice(b), slice(b), Extent::declare(b));
+                let expand =
+                    if matches!(self, Kernel::Pack(_)) { permute::pack::expand } else { permute::unpack::expand };
+                expand(&b.scope, &from, &table, &mut to, &extent, layout);
+            }
+            Kernel::Dequantize(layout) => {
+                let (tiles, codebook, mut values, extent) = (slice(b), slice(b), slice(b), Extent::declare(b));
+                dequantize::dequantize::expand(&b.scope, &tiles, &codebook, &mut values, &extent, layout, target);
+            }
+        }
+    }
+}
 
 arguments! {
     /// A matrix's size, for the kernels that go through it tile by tile.
@@ -56,7 +90,7 @@ impl Layout {
         let all_strips = (rows as u32).div_ceil(STRIP);
         let extent = Extent { rows: batch as u32, columns: columns as u32, row_bytes: row_bytes as u32, all_strips };
         let tiles = self.packed_bytes(batch, columns) / self.tile_bytes() as usize;
-        Launch::new(kernel, tiles.clamp(1, MAX_BLOCKS) as u32, 0, &extent)
+        Launch::new(crate::Kernel::Packed(kernel), tiles.clamp(1, MAX_BLOCKS) as u32, 0, &extent)
     }
 }
 

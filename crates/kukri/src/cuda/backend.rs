@@ -109,7 +109,7 @@ impl Backend for Cuda {
     fn upload(&self, bytes: &[u8]) -> Result<Storage> {
         let stream = self.queue.immediate("copying to the GPU")?;
         let buffer = Buffer::allocate(stream, bytes.len())?;
-        buffer.write(bytes, stream)?;
+        buffer.write(0, bytes, stream)?;
         Ok(Storage::new(buffer))
     }
 
@@ -119,37 +119,34 @@ impl Backend for Cuda {
         Ok(bytes)
     }
 
-    fn overwrite(&self, _: &Storage, _: usize, _: &[u8]) -> Result<()> {
-        todo!()
+    fn overwrite(&self, storage: &Storage, offset: usize, bytes: &[u8]) -> Result<()> {
+        Ok(storage.get::<Buffer>().write(offset, bytes, self.queue.immediate("copying to the GPU")?)?)
     }
 
-    fn pack_blocks(&self, _: &Storage, _: &WeightView) -> Result<Storage> {
-        todo!()
+    fn pack_blocks(&self, blocks: &Storage, view: &WeightView) -> Result<Storage> {
+        Ok(Storage::new(Packed::from_blocks(self.queue.immediate("packing weights")?, blocks.get(), view)?))
     }
 
     fn quantize(&self, _: &QuantizeOp, _: &Storage, _: &Storage) -> Result<()> {
         todo!()
     }
 
-    fn pack(&self, matrix: &Matrix, _: &WeightView) -> Result<Storage> {
-        Ok(Storage::new(Packed::new(self.queue.immediate("loading weights")?, matrix)?))
+    fn pack(&self, matrix: &Matrix, view: &WeightView) -> Result<Storage> {
+        Ok(Storage::new(Packed::new(self.queue.immediate("loading weights")?, matrix, view)?))
     }
 
     fn unpack(&self, weight: &Storage) -> Result<Vec<u8>> {
         weight.get::<Packed>().unpack(self.queue.immediate("copying from the GPU")?)
     }
 
-    fn lookup(&self, _: &LookupOp, weight: &Storage, _: Option<&Storage>, out: &Storage) -> Result<()> {
-        let packed = weight.get::<Packed>();
-        let launch = packed.layout.dequantize(packed.rows, packed.columns);
-        let buffers = [packed.tiles.address, packed.codebook.address, out.get::<Buffer>().address];
-        self.context().function(&launch.kernel)?;
-        // SAFETY: the output holds N x K floats.
-        self.queue
-            .submit([weight, out], 0, |stream, _| unsafe { self.context().launch(&launch, &buffers, stream, false) })
+    fn lookup(&self, op: &LookupOp, weight: &Storage, ids: Option<&Storage>, y: &Storage) -> Result<()> {
+        self.look_up(op, weight, ids, y)
     }
 
     fn linear(&self, op: &LinearOp, operands: &LinearOperands) -> Result<()> {
+        if op.weight.raw_offset().is_some() {
+            return self.multiply_blocks(op, operands);
+        }
         let call = call(op, operands);
         // SAFETY: the plan is the planner's own.
         unsafe { self.run(&call, &self.context().plan(&call.problem(), self.kernels)?, operands) }

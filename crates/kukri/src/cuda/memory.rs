@@ -118,12 +118,13 @@ impl Buffer {
         Buffer { address, bytes, stream: stream.clone(), pooled: false }
     }
 
-    /// Copies to the start of the buffer, and waits, since the source may be pinned memory.
-    pub fn write(&self, bytes: &[u8], stream: &Stream) -> Result<(), Error> {
-        assert!(bytes.len() <= self.bytes);
+    /// Copies into the buffer, and waits, since the source may be pinned memory.
+    pub fn write(&self, offset: usize, bytes: &[u8], stream: &Stream) -> Result<(), Error> {
+        assert!(offset + bytes.len() <= self.bytes);
         let _bound = stream.context.bind()?;
         // SAFETY: both ranges are valid until the wait below returns.
-        unsafe { result::memcpy_htod_async(self.address, bytes, stream.raw.0) }.during("copying to the GPU")?;
+        unsafe { result::memcpy_htod_async(self.address + offset as u64, bytes, stream.raw.0) }
+            .during("copying to the GPU")?;
         stream.synchronize()
     }
 

@@ -1,9 +1,11 @@
 //! What only a CUDA device offers: the caller's own streams and memory, graphs, and the choice of kernel.
 
 mod backend;
+mod blocks;
 mod compiler;
 mod context;
 mod error;
+mod lookup;
 mod memory;
 mod queue;
 mod weights;

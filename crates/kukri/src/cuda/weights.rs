@@ -5,6 +5,7 @@ use crate::cpu::zeroed;
 use crate::{Matrix, Result};
 use kukri_kernels::linear::Gain;
 use kukri_kernels::packed::{Layout, STRIP};
+use kukri_ops::WeightView;
 use std::sync::Arc;
 
 /// Rows cross the bus in batches of about this size, so that a matrix is never on the GPU twice.
@@ -24,7 +25,7 @@ pub(super) struct Packed {
 
 impl Packed {
     /// Returns once the tiles are complete, so that a product may read them ahead of the kernel before it.
-    pub fn new(stream: &Arc<Stream>, matrix: &Matrix) -> Result<Packed> {
+    pub fn new(stream: &Arc<Stream>, matrix: &Matrix, _: &WeightView) -> Result<Packed> {
         let (layout, rows, columns) = (Layout::new(matrix.format()), matrix.rows(), matrix.columns());
         let tiles = Buffer::allocate(stream, layout.packed_bytes(rows, columns))?;
         let (codebook, order) =
@@ -41,7 +42,7 @@ impl Packed {
         };
         let (table, staging) = packed.table_and_staging(stream, &layout.pack_table())?;
         for (batch, bytes) in matrix.bytes().chunks(packed.batch_bytes()).enumerate() {
-            staging.write(bytes, stream)?;
+            staging.write(0, bytes, stream)?;
             let launch = layout.pack(rows, columns, bytes.len() / packed.row_bytes);
             let buffers = [staging.address, table.address, packed.batch_address(batch)];
             // SAFETY: each buffer holds the batch, and is released in this stream's order.
@@ -49,6 +50,10 @@ impl Packed {
         }
         stream.synchronize()?;
         Ok(packed)
+    }
+
+    pub fn from_blocks(_: &Arc<Stream>, _: &Buffer, _: &WeightView) -> Result<Packed> {
+        todo!()
     }
 
     pub fn unpack(&self, stream: &Arc<Stream>) -> Result<Vec<u8>> {
@@ -85,6 +90,6 @@ impl Packed {
 
 fn upload(stream: &Arc<Stream>, words: &[u32]) -> Result<Buffer> {
     let buffer = Buffer::allocate(stream, size_of_val(words))?;
-    buffer.write(bytemuck::cast_slice(words), stream)?;
+    buffer.write(0, bytemuck::cast_slice(words), stream)?;
     Ok(buffer)
 }

@@ -23,10 +23,7 @@ const UNTUNED_TOKENS: [u32; 4] = [3, 17, 100, 777];
 /// Each kernel once, named after its first use.
 pub fn kernels() -> Vec<(String, Kernel)> {
     let mut uses = vec![("ceiling".to_owned(), vec![Kernel::ReadCeiling, Kernel::MultiplyCeiling])];
-    for (format, _) in FORMATS {
-        let layout = Layout::new(format);
-        uses.push((format.to_string(), vec![Kernel::Pack(layout), Kernel::Unpack(layout), Kernel::Dequantize(layout)]));
-    }
+    uses.extend(crate::blocks::uses());
     uses.extend(calls().iter().map(|call| {
         let op = &call.op;
         let fused = op.options.activation.map_or(String::new(), |activation| format!("_{activation:?}"));

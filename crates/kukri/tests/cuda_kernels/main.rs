@@ -2,6 +2,7 @@
 //!
 //! Where NVRTC is missing its tests show as ignored, unless `KUKRI_REQUIRE_NVRTC` is set.
 
+mod blocks;
 mod cache;
 mod common;
 mod missing;
