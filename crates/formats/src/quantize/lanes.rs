@@ -7,8 +7,23 @@ use std::array::from_fn;
 /// Adding this to a float below 2²² rounds it to an integer, which the sum's low bits then hold.
 const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
-pub const LANES: usize = 8;
-pub type Lanes = [f32; LANES];
+const LANES: usize = 8;
+type Lanes = [f32; LANES];
+
+/// Runs `work`, and all that is inlined into it, on the widest vectors. Rust never fuses or reorders, so the bits stay.
+#[inline(always)]
+pub fn widest<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
+        #[target_feature(enable = "avx2,f16c")]
+        fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: the processor has both.
+        return unsafe { with_avx2(work) };
+    }
+    work()
+}
 
 /// `b` where `a` is NaN.
 #[inline(always)]
@@ -28,19 +43,25 @@ pub fn nearest(value: f32, [low, high]: [f32; 2]) -> f32 {
     min(max(value, low), high) + ROUNDER - ROUNDER
 }
 
-/// The same, rounding down.
+/// Rounds towards zero, to an integer of at most `limit` in magnitude. NaN becomes `-limit`.
 #[inline(always)]
-pub fn floor(value: f32, range: [f32; 2]) -> f32 {
-    let nearest = nearest(value, range);
-    max(nearest - if nearest > value { 1.0 } else { 0.0 }, range[0])
+pub fn truncate(value: f32, limit: u16) -> i32 {
+    // SAFETY: the clamped value is no NaN, and within the range of a u16 or its negative.
+    unsafe { min(max(value, -f32::from(limit)), limit.into()).to_int_unchecked() }
 }
 
-/// Sets each code to the integer, from 0 to 255, that `code_of` gives for its value.
+/// Sets each code to the low byte of what `code_of` gives for its value.
 #[inline(always)]
-pub fn fill(codes: &mut [u8], values: &[f32], code_of: impl Fn(f32) -> f32) {
+pub fn fill(codes: &mut [u8], values: &[f32], code_of: impl Fn(f32) -> i32) {
     for (codes, values) in codes.as_chunks_mut::<16>().0.iter_mut().zip(values.as_chunks::<16>().0) {
-        *codes = from_fn(|i| (code_of(values[i]) + ROUNDER).to_bits() as u8);
+        *codes = from_fn(|i| code_of(values[i]) as u8);
     }
+}
+
+/// The unsigned code that is [`nearest`] to `value`.
+#[inline(always)]
+pub fn nearest_code(value: f32, [low, high]: [f32; 2]) -> i32 {
+    (min(max(value, low), high) + ROUNDER).to_bits() as i32 - (low + ROUNDER).to_bits() as i32
 }
 
 /// Folds `term` of each value, in lanes. There is a positive multiple of [`LANES`] values.
@@ -72,6 +93,7 @@ pub fn peak(values: &[f32]) -> f32 {
     if high == -low { first_of_size(values, high.abs()) } else { [low, high][usize::from(high > -low)] }
 }
 
+#[cold]
 fn first_of_size(values: &[f32], magnitude: f32) -> f32 {
     values.iter().copied().find(|value| value.abs() == magnitude).unwrap_or(magnitude)
 }

@@ -3,7 +3,7 @@
 //! Each trial puts the block's peak at a place among the levels, takes the nearest level for every value, and fits
 //! a scale to those by least squares. The sums are of integers, so their order does not matter.
 
-use super::lanes::{inverse, max, min, peak};
+use super::lanes::{inverse, max, min, peak, truncate};
 use super::write::Floats;
 use crate::description::{BlockMut, Description, Meaning};
 use crate::{DType, Format};
@@ -40,11 +40,12 @@ const TABLE: [(u8, i8); CELLS] = {
     table
 };
 
+#[inline(always)]
 pub(super) fn fit(_: &Description, values: &[f32], codes: &mut [u8], _: &mut BlockMut) -> Floats {
     const MIDDLE: i32 = CELLS as i32 / 2;
     let unit = peak(values) / (1 << PEAK_BITS) as f32;
     let per_unit = inverse(unit);
-    let integers: [i32; 32] = std::array::from_fn(|i| (values[i] * per_unit) as i32);
+    let integers: [i32; 32] = std::array::from_fn(|i| truncate(values[i] * per_unit, 1 << PEAK_BITS));
     let (mut best_gain, mut best_ratio) = (0.0, 0.0);
     for place in PLACES {
         let (mut dot, mut norm) = (0, 0);

@@ -13,14 +13,13 @@ mod write;
 use crate::description::{BlockMut, Description};
 use crate::{DType, Error, Format, Int4, Matrix, Result};
 use rayon::prelude::*;
-use write::{Floats, Overflow, write_row};
+use write::{Floats, Overflow, write_dense, write_row};
 
 impl Matrix<'static> {
     /// Quantizes row-major, finite values to a format that [has a quantizer](Format::has_quantizer).
     pub fn quantize(format: Format, rows: usize, columns: usize, values: &[f32]) -> Result<Self> {
         check_count("values", rows, columns, values.len())?;
-        let rule = Rule::of(format)?;
-        encode(format, rows, columns, |row, out| rule.quantize_finite(row, &values[row * columns..][..columns], out))
+        quantize_rows(format, rows, columns, |row| &values[row * columns..][..columns])
     }
 
     /// Quantizes the values that `value_at` gives for each row-major index.
@@ -30,11 +29,7 @@ impl Matrix<'static> {
         columns: usize,
         value_at: impl Fn(usize) -> f32 + Sync,
     ) -> Result<Self> {
-        let rule = Rule::of(format)?;
-        encode(format, rows, columns, |row, out| {
-            let values: Vec<f32> = (row * columns..(row + 1) * columns).map(&value_at).collect();
-            rule.quantize_finite(row, &values, out)
-        })
+        quantize_rows(format, rows, columns, |row| Vec::from_iter((row * columns..(row + 1) * columns).map(&value_at)))
     }
 
     /// Quantizes one row into `out`, which has the row's size, on the calling thread.
@@ -42,9 +37,9 @@ impl Matrix<'static> {
     /// A block with a value that is not finite, or too large for its scale, gets weights that are not finite.
     /// Int4 in mode 0 has no scale to say so with.
     pub fn quantize_row(format: Format, values: &[f32], out: &mut [u8]) -> Result<()> {
-        let rule = Rule::of(format)?;
+        let quantize = quantizer(format)?;
         check_count("bytes", 1, format.row_bytes(values.len())?, out.len())?;
-        rule.quantize(values, out);
+        quantize(format, values, out);
         Ok(())
     }
 
@@ -84,54 +79,70 @@ impl Format {
     /// Whether [`Matrix::quantize`] writes this format: Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, Q4_K, Q5_K, Q6_K,
     /// int4, affine and the dense ones.
     pub fn has_quantizer(self) -> bool {
-        Rule::of(self).is_ok()
+        quantizer(self).is_ok()
     }
+}
+
+/// Writes a row of a format, and returns the first float that it could not store as a finite one.
+type Quantizer = fn(Format, &[f32], &mut [u8]) -> Option<Overflow>;
+
+fn quantizer(format: Format) -> Result<Quantizer> {
+    // Inlined, a constant description folds every range and bit position: the legacy types go four times as fast.
+    macro_rules! rule {
+        ($fit:expr, const $name:ident) => {
+            rule!($fit, |_| const { Format::$name.description() })
+        };
+        ($fit:expr, $describe:expr) => {
+            |format, values, out| {
+                lanes::widest(
+                    #[inline(always)]
+                    || fit_row(&$describe(format), values, out, $fit),
+                )
+            }
+        };
+    }
+    Ok(match format {
+        Format::Q4_0 => rule!(legacy::fit, const Q4_0),
+        Format::Q4_1 => rule!(legacy::fit, const Q4_1),
+        Format::Q5_0 => rule!(legacy::fit, const Q5_0),
+        Format::Q5_1 => rule!(legacy::fit, const Q5_1),
+        Format::Q8_0 => rule!(legacy::fit, const Q8_0),
+        Format::IQ4_NL => rule!(levels::fit, const IQ4_NL),
+        Format::Q4_K => rule!(nested::fit::<32, 8, true>, const Q4_K),
+        Format::Q5_K => rule!(nested::fit::<32, 8, true>, const Q5_K),
+        Format::Q6_K => rule!(nested::fit::<16, 16, false>, const Q6_K),
+        Format::Int4(_) => rule!(nearest::fit::<false>, Format::description),
+        Format::Affine(_) => rule!(nearest::fit::<true>, Format::description),
+        Format::Dense(DType::F16) => |_, values, out| write_dense(DType::F16, values, out),
+        Format::Dense(DType::Bf16) => |_, values, out| write_dense(DType::Bf16, values, out),
+        Format::Dense(DType::F32) => |_, values, out| write_dense(DType::F32, values, out),
+        _ => return Err(Error::NoQuantizer(format)),
+    })
 }
 
 /// Chooses a span's unsigned codes and its floats from finite values. It writes any other integers itself.
 type Fit = fn(&Description, &[f32], &mut [u8], &mut BlockMut) -> Floats;
 
-#[derive(Clone, Copy)]
-enum Rule {
-    Dense(DType),
-    Fit(Format, Fit),
+#[inline(always)]
+fn fit_row(description: &Description, values: &[f32], out: &mut [u8], fit: Fit) -> Option<Overflow> {
+    write_row(
+        description,
+        values.len(),
+        out,
+        #[inline(always)]
+        |first, codes, block| {
+            let values = &values[first..][..codes.len()];
+            if lanes::all_finite(values) { fit(description, values, codes, block) } else { [f32::NAN; 2] }
+        },
+    )
 }
 
-impl Rule {
-    fn of(format: Format) -> Result<Rule> {
-        let fit = match format {
-            Format::Dense(dtype) => return Ok(Rule::Dense(dtype)),
-            Format::Q4_0 | Format::Q4_1 | Format::Q5_0 | Format::Q5_1 | Format::Q8_0 => legacy::fit,
-            Format::IQ4_NL => levels::fit,
-            Format::Q4_K | Format::Q5_K => nested::fit::<32, 8, true>,
-            Format::Q6_K => nested::fit::<16, 16, false>,
-            Format::Int4(_) | Format::Affine(_) => nearest::fit,
-            _ => return Err(Error::NoQuantizer(format)),
-        };
-        Ok(Rule::Fit(format, fit))
+fn check_finite(row: usize, values: &[f32]) -> Result<()> {
+    if lanes::all_finite(values) {
+        return Ok(());
     }
-
-    /// Writes a row, and returns the first float that it could not store as a finite one.
-    fn quantize(self, values: &[f32], out: &mut [u8]) -> Option<Overflow> {
-        match self {
-            Rule::Dense(dtype) => write::write_dense(dtype, values, out),
-            Rule::Fit(format, fit) => {
-                let description = format.description();
-                write_row(&description, values.len(), out, |first, codes, block| {
-                    let values = &values[first..][..codes.len()];
-                    if lanes::all_finite(values) { fit(&description, values, codes, block) } else { [f32::NAN; 2] }
-                })
-            }
-        }
-    }
-
-    fn quantize_finite(self, row: usize, values: &[f32], out: &mut [u8]) -> Result<()> {
-        if !lanes::all_finite(values) {
-            let column = values.iter().take_while(|value| value.is_finite()).count();
-            return Err(Error::NonFinite { row, column, value: values[column] });
-        }
-        refuse(row, self.quantize(values, out))
-    }
+    let column = values.iter().take_while(|value| value.is_finite()).count();
+    Err(Error::NonFinite { row, column, value: values[column] })
 }
 
 fn check_count(what: &'static str, rows: usize, per_row: usize, actual: usize) -> Result<()> {
@@ -141,6 +152,20 @@ fn check_count(what: &'static str, rows: usize, per_row: usize, actual: usize) -
 
 fn refuse(row: usize, overflow: Option<Overflow>) -> Result<()> {
     overflow.map_or(Ok(()), |Overflow { value, dtype }| Err(Error::Scale { row, value, dtype }))
+}
+
+fn quantize_rows<Row: AsRef<[f32]>>(
+    format: Format,
+    rows: usize,
+    columns: usize,
+    row_at: impl Fn(usize) -> Row + Sync,
+) -> Result<Matrix<'static>> {
+    let quantize = quantizer(format)?;
+    encode(format, rows, columns, |row, out| {
+        let values = row_at(row);
+        check_finite(row, values.as_ref())?;
+        refuse(row, quantize(format, values.as_ref(), out))
+    })
 }
 
 /// Builds a matrix from its rows, in parallel. The error is that of the first bad row.

@@ -6,7 +6,7 @@
 //!
 //! The groups of a block are the lanes of the arithmetic, so no sum crosses lanes.
 
-use super::lanes::{fill, inverse, max, min, nearest};
+use super::lanes::{fill, inverse, max, min, nearest, nearest_code};
 use super::write::{Floats, range};
 use crate::description::{BlockMut, Description, Factor};
 use std::array::from_fn;
@@ -38,6 +38,7 @@ struct Best<const G: usize> {
     pairs: Grids<G>,
 }
 
+#[inline(always)]
 pub fn fit<const LEN: usize, const G: usize, const HAS_OFFSET: bool>(
     description: &Description,
     values: &[f32],
@@ -68,7 +69,7 @@ pub fn fit<const LEN: usize, const G: usize, const HAS_OFFSET: bool>(
             factor.multiplier.inspect(|multiplier| multiplier.write(block, (g * LEN) as u32, rung as i32));
         }
         let inverse = inverse(grids.scale[g]);
-        fill(codes, values, |value| nearest((value - grids.offset[g]) * inverse, code_range) - code_range[0]);
+        fill(codes, values, |value| nearest_code((value - grids.offset[g]) * inverse, code_range));
     }
     [scale.float, offset.float]
 }
@@ -87,12 +88,14 @@ impl<const LEN: usize, const G: usize> Groups<LEN, G> {
     }
 
     /// The squared error of each group with the nearest codes.
+    #[inline(always)]
     fn error(&self, Grids { scale, offset }: &Grids<G>) -> [f32; G] {
         let inverse = scale.map(inverse);
         let miss = |g: usize, value: f32| nearest(value * inverse[g], self.codes) * scale[g] - value;
         self.fold([0.0], |[sum], g, value| [sum + miss(g, value - offset[g]).powi(2)])[0]
     }
 
+    #[inline(always)]
     fn search(&self) -> Grids<G> {
         let [peak] = self.fold([0.0], |[peak], _, value| [if value.abs() > peak.abs() { value } else { peak }]);
         let mut best = Best::from(Grids { scale: peak.map(|peak| peak / self.codes[0]), offset: [0.0; G] });
@@ -111,6 +114,7 @@ impl<const LEN: usize, const G: usize> Groups<LEN, G> {
     }
 
     /// Offsets are never positive: the block's groups share a float, and their multipliers have no sign.
+    #[inline(always)]
     fn search_with_offsets(&self) -> Grids<G> {
         let (count, top) = (LEN as f32, self.codes[1]);
         let [low, high, total] = self.fold([0.0, f32::MIN, 0.0], |[low, high, total], _, value| {
@@ -175,11 +179,8 @@ impl Ladder {
         let rungs @ [least, greatest] = range(&multiplier);
         let largest = wanted.into_iter().fold(0.0, |peak: f32, x| if x.abs() > peak.abs() { x } else { peak });
         let exact = largest / constant / if -least > greatest { least } else { greatest };
-        // Small weights make the float subnormal, and so coarse that rounding it down would cut the ladder short.
-        let bits = float.kind.encode(exact);
-        let is_short = float.kind.decode(bits).abs() < exact.abs() * (1.0 - 0.5 / greatest);
-        let stored = float.kind.decode(bits + u32::from(is_short));
-        Ladder { float: if stored.is_finite() { stored } else { exact }, step: stored * constant, rungs }
+        let float = float.kind.round_step(exact, greatest);
+        Ladder { float, step: float * constant, rungs }
     }
 
     /// The rungs that are `steps` from the nearest to the wanted values.
