@@ -6,6 +6,7 @@
 mod lanes;
 mod legacy;
 pub mod levels;
+pub mod mix;
 mod nearest;
 mod nested;
 mod write;

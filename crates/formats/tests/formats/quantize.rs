@@ -95,5 +95,5 @@ fn names_parse_in_either_case() {
         [Format::Q4_K, Format::Q8_0, Format::Int4(Int4::default())].map(Some)
     );
     assert_eq!("BF16".parse().ok(), Some(DType::Bf16));
-    assert_refused("q4_k_m".parse::<Format>(), &["\"q4_k_m\"", "q4_0, q8_0, q4_k, q6_k, int4"]);
+    assert_refused("q4_k_m".parse::<Format>(), &["\"q4_k_m\"", "q4_0, q4_1", "int4"]);
 }
