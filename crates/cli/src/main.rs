@@ -36,13 +36,7 @@ enum Command {
     Inspect(inspect::Args),
     /// Check and time kernels
     #[command(subcommand)]
-    Bench(Benchmark),
-}
-
-#[derive(Subcommand)]
-enum Benchmark {
-    /// The quantized product Y[M,N] = X[M,K] · W[N,K]ᵀ, with cold weights; lists such as `--m 1,16,512` sweep
-    Gemm(Box<bench::Args>),
+    Bench(bench::Benchmark),
 }
 
 fn main() -> ExitCode {
@@ -54,7 +48,7 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Devices => devices::run(cli.output),
         Command::Inspect(args) => inspect::run(&args, cli.output),
-        Command::Bench(Benchmark::Gemm(args)) => bench::run(&args, cli.output),
+        Command::Bench(benchmark) => bench::run(&benchmark, cli.output),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

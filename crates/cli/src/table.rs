@@ -38,6 +38,15 @@ impl Cell {
         Cell::shown_as(value, value.to_string())
     }
 
+    pub fn decimal(value: f64, places: usize) -> Cell {
+        Cell::shown_as(value, format!("{value:.places$}"))
+    }
+
+    /// A failure stands out.
+    pub fn verdict(yes: bool) -> Cell {
+        Cell::shown_as(yes, if yes { "yes" } else { "NO" }.into())
+    }
+
     pub fn shown_as(value: impl Into<Value>, markdown: String) -> Cell {
         Cell { value: value.into(), markdown }
     }
@@ -64,6 +73,20 @@ impl Output {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Prints and returns the rows that `measure` adds. They are worth printing even if a later one cannot run.
+    pub fn print_as_far_as<Row>(
+        self,
+        columns: &[Column<Row>],
+        measure: impl FnOnce(&mut Vec<Row>) -> Result<()>,
+    ) -> Result<Vec<Row>> {
+        let mut rows = Vec::new();
+        let outcome = measure(&mut rows);
+        if !rows.is_empty() {
+            self.print(columns, &rows)?;
+        }
+        outcome.map(|()| rows)
     }
 }
 

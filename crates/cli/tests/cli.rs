@@ -87,6 +87,52 @@ fn lists_sweep() {
 }
 
 #[test]
+fn every_named_type_runs() {
+    let rows = bench("--type all,int4,affine,f16,bf16,f32 --shapes 70x256 --m 3", "type");
+    let mut names: Vec<&str> = rows.as_array().unwrap().iter().map(|row| row[0].as_str().unwrap()).collect();
+    let mut expected: Vec<String> = kukri::Format::named().map(|format| format.to_string()).collect();
+    names.sort_unstable();
+    expected.sort_unstable();
+    assert_eq!(names, expected);
+}
+
+#[test]
+fn affine_parameters_and_shapes_sweep() {
+    let rows = bench("--type affine --g 32 --bits 3,8 --shift bias --shapes 64x32,70x96", "g bits shift n k");
+    let expected: Value =
+        [3, 8].iter().flat_map(|bits| [[64, 32], [70, 96]].map(|[n, k]| json!([32, bits, "bias", n, k]))).collect();
+    assert_eq!(rows, expected);
+}
+
+#[test]
+fn stacks_count_only_what_they_read() {
+    // The matrices read, and the rows of X and of Y.
+    for (flags, settings, [matrices, tokens, outputs]) in [
+        ("--m 2 --batch 3", json!([3, null, null, null]), [3, 6, 6]),
+        ("--m 1 --experts 9 --used 2", json!([null, 9, 2, null]), [2, 1, 2]),
+        ("--m 40 --experts 3 --used 2 --raw", json!([null, 3, 2, true]), [3, 40, 80]),
+    ] {
+        let names = "batch experts used raw microseconds gb_per_s tflop_per_s";
+        let row = bench(&format!("--type q8_0 --n 64 --k 32 {flags}"), names);
+        let [microseconds, gb_per_s, tflop_per_s] = [4, 5, 6].map(|i| row[0][i].as_f64().unwrap());
+        assert_eq!(json!(row[0].as_array().unwrap()[..4]), settings);
+        assert_eq!(
+            (gb_per_s * microseconds * 1e3).round(),
+            f64::from(matrices * 64 * 34 + tokens * 64 + outputs * 128)
+        );
+        assert_eq!((tflop_per_s * microseconds * 1e6).round(), f64::from(2 * outputs * 64 * 32));
+    }
+}
+
+#[test]
+fn packing_is_timed_in_the_files_bytes() {
+    let [table, _] = succeed("bench pack --device cpu --type q6_k --n 70 --k 512 -o json", None);
+    let row = columns(&table, "microseconds gb_per_s passed");
+    assert_eq!((row[0][0].as_f64().unwrap() * row[0][1].as_f64().unwrap() * 1e3).round(), f64::from(70 * 2 * 210));
+    assert_eq!(row[0][2], true);
+}
+
+#[test]
 fn a_row_is_consistent_with_its_flags() {
     let flags = "--type q8_0 --m 3 --n 64 --k 32 --dtype F16 --out-dtype f32 --precision exact";
     let line = format!("bench gemm --device cpu -o json --iterations 5000 {flags}");
@@ -109,6 +155,18 @@ fn dense_tensors_are_quantized_on_load_once_for_each_shape() {
     assert_eq!(columns(&table, "tensor n k"), json!([["b", 64, 128]]));
     assert_fails(&format!("{QUICK_BENCH} --tensor norm --weights"), Some(folder.path()), "two axes");
     assert_fails(&format!("{QUICK_BENCH} --tensor c --weights"), Some(folder.path()), "no tensor \"c\"");
+}
+
+#[test]
+fn dense_tensors_run_as_they_are_and_stacks_as_batches_or_experts() {
+    let folder = TempDir::new().unwrap();
+    write_safetensors(&folder, &[("a", &[64, 256]), ("stack", &[3, 64, 256])]);
+    let run = |flags| succeed(&format!("{QUICK_BENCH} -o json {flags} --weights"), Some(folder.path()));
+    let [table, notes] = run("--type f32,iq2_s");
+    assert_eq!(columns(&table, "tensor type batch"), json!([["a", "f32", null], ["stack", "f32", 3]]));
+    assert!(notes.lines().count() == 2 && notes.contains("iq2_s"), "{notes}");
+    let [table, _] = run("--type q8_0 --tensor stack --used 2");
+    assert_eq!(columns(&table, "type experts used"), json!([["q8_0", 3, 2]]));
 }
 
 #[test]
@@ -137,12 +195,13 @@ fn a_row_outside_its_bound_is_printed_and_fails() {
 #[test]
 fn an_unsupported_type_is_listed_but_not_run() {
     let folder = TempDir::new().unwrap();
-    let path = write_gguf(&folder, 10);
+    let path = write_gguf(&folder, 15);
+    fs::write(&path, [fs::read(&path).unwrap(), vec![0; 64 * (292 - 144)]].concat()).unwrap();
     assert_eq!(
         succeed("inspect -o csv", Some(&path))[0],
-        "tensor,type,shape,bytes,supported\nw,q2_k,\"[64,256]\",5376,false\n"
+        "tensor,type,shape,bytes,supported\nw,q8_k,\"[64,256]\",18688,false\n"
     );
-    assert_fails(&format!("{QUICK_BENCH} --tensor w --weights"), Some(&path), "is q2_k");
+    assert_fails(&format!("{QUICK_BENCH} --tensor w --weights"), Some(&path), "is q8_k");
 }
 
 #[test]
@@ -167,11 +226,19 @@ fn inspect_lists_metadata() {
 #[test]
 fn mistakes_are_one_line_each() {
     for (flags, phrase) in [
-        ("--type q9", "q4_0, q8_0"),
+        ("--type q9", "q4_0, q4_1"),
         ("--k 100", "multiple of 128"),
         ("--m 0", "--m"),
         ("--g 48", "32, 64, 128"),
         ("--launch plain", "CUDA"),
+        ("--kernels mma", "CUDA"),
+        ("--type affine --bits 7", "2, 3, 4, 5, 6, 8"),
+        ("--shapes 64", "4096x14336"),
+        ("--experts 4", "--used"),
+        ("--used 4", "--experts"),
+        ("--experts 4 --used 5", "lower --used"),
+        ("--batch 2 --experts 4 --used 1", "cannot be used with"),
+        ("--batch 1073741824 --n 1073741824", "memory"),
         ("--preset llama --n 64", "cannot be used with"),
         ("--tensor w", "--weights"),
         ("--n 1073741824 --k 1073741824", "memory"),

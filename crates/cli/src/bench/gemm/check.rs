@@ -1,11 +1,13 @@
 //! Gaussian activations, and the error of a product on them.
 
+use super::stack::Routing;
 use anyhow::Result;
 use kukri::ops::reference::Product;
 use kukri::{DType, Matrix, Tensor};
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use rand_distr::StandardNormal;
 use rayon::prelude::*;
+use std::collections::BTreeMap;
 
 /// A sample this large estimates a token's error to a few percent, and takes milliseconds at any shape.
 const CHECKED_ROWS: usize = 512;
@@ -20,14 +22,22 @@ pub fn activations(m: usize, k: usize, dtype: DType) -> Vec<u8> {
     bytes
 }
 
-/// The error of `y`, the product of `weight` with [`activations`] of `dtype`, on a sample of its tokens and rows.
-pub fn error(weight: &Matrix, dtype: DType, y: &Tensor) -> Result<f64> {
-    let (mut x, mut outputs) = (Vec::new(), Vec::new());
-    for token in spread(y.shape()[0], CHECKED_TOKENS) {
-        x.extend(gaussian(token).take(weight.columns()).map(|value| dtype.round(value)));
-        outputs.extend(y.narrow(0, token..token + 1)?.to_f32()?);
+/// The error of `y`, the product of the stack in `weight` with [`activations`] of `dtype`, on a sample of its values.
+pub fn error(weight: &Matrix, routing: &Routing, dtype: DType, y: &Tensor) -> Result<f64> {
+    let ((&n, leading), k) = (y.shape().split_last().expect("an output has axes"), weight.columns());
+    let mut by_matrix: BTreeMap<usize, (Vec<f32>, Vec<f32>)> = BTreeMap::new();
+    for output in spread(leading.iter().product(), CHECKED_TOKENS) {
+        let (index, token) = routing.source(output);
+        let (x, outputs) = by_matrix.entry(index).or_default();
+        x.extend(gaussian(token).take(k).map(|value| dtype.round(value)));
+        outputs.extend(y.as_strided(&[n], &[1], output * n)?.to_f32()?);
     }
-    Ok(Product::new(weight, &x).reference_for_rows(spread(weight.rows(), CHECKED_ROWS)).error(&outputs))
+    by_matrix.iter().try_fold(0.0, |worst: f64, (index, (x, outputs))| {
+        let bytes = n * weight.row_bytes();
+        let matrix = Matrix::new(weight.format(), n, k, &weight.bytes()[index * bytes..][..bytes])?;
+        let matrix = weight.order().into_iter().try_fold(matrix, Matrix::with_order)?;
+        Ok(worst.max(Product::new(&matrix, x).reference_for_rows(spread(n, CHECKED_ROWS)).error(outputs)))
+    })
 }
 
 fn gaussian(token: usize) -> impl Iterator<Item = f32> {
@@ -49,7 +59,8 @@ fn spread(len: usize, most: usize) -> impl Iterator<Item = usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use kukri::{Device, Format, Linear, Precision, Weight};
+    use crate::bench::gemm::stack::Stack;
+    use kukri::{Device, Format, Indices, Linear, Precision, Weight};
 
     #[test]
     fn a_sample_has_both_ends_and_no_repeats() {
@@ -68,9 +79,21 @@ mod tests {
         let weight = Weight::new(&device, &matrix)?;
         let product = Linear::new(&weight).precision(Precision::Exact);
         let y = product.apply(&x)?;
-        assert!(error(&matrix, DType::F32, &y)? < 1e-5);
+        assert!(error(&matrix, &Stack::Single.route(m, 0)?, DType::F32, &y)? < 1e-5);
         product.apply_into(&x.narrow(0, 0..1)?, &y.narrow(0, m - 1..m)?)?;
-        assert!(error(&matrix, DType::F32, &y)? > 1.0);
+        assert!(error(&matrix, &Stack::Single.route(m, 0)?, DType::F32, &y)? > 1.0);
+        Ok(())
+    }
+
+    #[test]
+    fn a_wrong_expert_is_seen() -> Result<()> {
+        let (device, stack, m, k) = (Device::cpu(), Stack::Experts { experts: 5, used: 2 }, 3, 64);
+        let (matrix, routing) = (Matrix::random(Format::Q8_0, 5 * 70, k, 0)?, stack.route(m, 0)?);
+        let x = Tensor::from_bytes(&device, &activations(m, k, DType::F32), &[m, k], DType::F32)?;
+        let (weight, ids) = (Weight::stacked(&device, &matrix, &[5])?, Indices::new(&device, &routing.ids, &[m, 2])?);
+        let y = Linear::new(&weight).experts(&ids).precision(Precision::Exact).apply(&x)?;
+        assert!(error(&matrix, &routing, DType::F32, &y)? < 1e-5);
+        assert!(error(&matrix, &stack.route(m, 1)?, DType::F32, &y)? > 1.0);
         Ok(())
     }
 }

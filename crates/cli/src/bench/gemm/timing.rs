@@ -1,15 +1,15 @@
 //! Timing one product with cold weights.
 
-use kukri::{Device, DeviceId, Result, Weight};
+use crate::bench::median;
+use kukri::{Device, DeviceId, Result};
 use std::time::Duration;
 
 /// A sample this long hides the cost of starting and of timing it.
 const SAMPLE_SECONDS: f64 = 1e-3;
-/// Long enough for a steady median. A GPU that works much longer meets its power limit and slows down.
-const TARGET_SECONDS: f64 = 40e-3;
 /// From this many tokens on a GPU rests first, so that earlier work has not left it at its power limit.
 const RESTING_TOKENS: usize = 64;
-const REST: Duration = Duration::from_millis(100);
+/// The rest, as a multiple of the time that a row is timed for.
+const REST: f64 = 2.5;
 const CPU_LIMIT_SECONDS: f64 = 2.0;
 const DEFAULT_ITERATIONS: usize = 100;
 const DEFAULT_WARMUP: usize = 10;
@@ -22,11 +22,18 @@ pub fn copies_to_stay_cold(weight_bytes: usize, cache_bytes: u64) -> usize {
     (CACHES * cache_bytes).div_ceil(weight_bytes as u64).clamp(1, MAX_COPIES) as usize
 }
 
+/// Few of a stack's experts may be read, so that copies enough to stay cold can be far larger than the cache.
+pub fn copies_that_fit(weight_bytes: usize, memory_bytes: u64) -> usize {
+    (memory_bytes / 4 / weight_bytes as u64).max(1) as usize
+}
+
 /// How long to time each product.
 #[derive(Clone, Copy)]
 pub struct Timer {
     iterations: Option<usize>,
     warmup: Option<usize>,
+    /// The default counts grow to fill this.
+    target_seconds: f64,
     /// The default counts shrink to fit in this.
     limit_seconds: f64,
     rest: Duration,
@@ -47,14 +54,15 @@ struct Schedule {
 }
 
 impl Timer {
-    pub fn new(device: DeviceId, m: usize, iterations: Option<usize>, warmup: Option<usize>) -> Timer {
-        let limit_seconds = if device == DeviceId::Cpu { CPU_LIMIT_SECONDS } else { TARGET_SECONDS };
-        let rest = if device != DeviceId::Cpu && m >= RESTING_TOKENS { REST } else { Duration::ZERO };
-        Timer { iterations, warmup, limit_seconds, rest }
+    pub fn new(device: DeviceId, m: usize, ms: usize, iterations: Option<usize>, warmup: Option<usize>) -> Timer {
+        let (is_cpu, target_seconds) = (device == DeviceId::Cpu, ms as f64 / 1e3);
+        let limit_seconds = if is_cpu { CPU_LIMIT_SECONDS.max(target_seconds) } else { target_seconds };
+        let rest = Duration::from_secs_f64(if !is_cpu && m >= RESTING_TOKENS { REST * target_seconds } else { 0.0 });
+        Timer { iterations, warmup, target_seconds, limit_seconds, rest }
     }
 
     /// Times `product` back to back on each of `copies` in turn.
-    pub fn time(&self, device: &Device, copies: &[Weight], product: impl Fn(&Weight) -> Result<()>) -> Result<Timing> {
+    pub fn time<T>(&self, device: &Device, copies: &[T], product: impl Fn(&T) -> Result<()>) -> Result<Timing> {
         let mut rotation = copies.iter().cycle();
         let mut run = |Schedule { sample_len, warmup_samples, samples }| -> Result<Timing> {
             let sample = || rotation.by_ref().take(sample_len).try_for_each(&product);
@@ -83,7 +91,7 @@ impl Timer {
         // Where a whole round takes too long, the product is bound by arithmetic and part of a round will do.
         let whole_rounds = (within(SAMPLE_SECONDS) + 1).next_multiple_of(copies);
         let sample_len = whole_rounds.min(within(self.limit_seconds / 4.0)).max(1);
-        let default_iterations = DEFAULT_ITERATIONS.clamp(within(TARGET_SECONDS), within(self.limit_seconds));
+        let default_iterations = DEFAULT_ITERATIONS.clamp(within(self.target_seconds), within(self.limit_seconds));
         let default_warmup = DEFAULT_WARMUP.min(within(self.limit_seconds / 4.0));
         Schedule {
             sample_len,
@@ -99,11 +107,6 @@ fn products_in(seconds: f64, product_seconds: f64) -> usize {
     (seconds / product_seconds.max(SHORTEST_SECONDS)) as usize
 }
 
-fn median(times: &mut [Duration]) -> Duration {
-    times.sort_unstable();
-    (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -111,7 +114,7 @@ mod tests {
     const GPU: DeviceId = DeviceId::Cuda(0);
 
     fn schedule(device: DeviceId, explicit: Option<usize>, product_seconds: f64, copies: usize) -> [usize; 3] {
-        let schedule = Timer::new(device, 1, explicit, explicit).schedule(product_seconds, copies);
+        let schedule = Timer::new(device, 1, 40, explicit, explicit).schedule(product_seconds, copies);
         [schedule.sample_len, schedule.warmup_samples, schedule.samples]
     }
 

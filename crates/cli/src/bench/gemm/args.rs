@@ -1,0 +1,85 @@
+//! The flags of `kukri bench gemm`.
+
+use crate::bench::flags::{Flags, choose, extent};
+use kukri::cuda::Kernels;
+use kukri::ops::MAX_EXTENT;
+use kukri::{DType, Precision};
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("stacks").args(["experts", "weights"]))]
+pub struct Args {
+    /// Tokens [default: 1, or with a preset the powers of two up to 4096]
+    #[arg(long, value_delimiter = ',', value_parser = extent())]
+    m: Vec<usize>,
+    #[command(flatten)]
+    pub flags: Flags,
+    /// Real tensors: a GGUF or safetensors file, a folder, or a hub id (OWNER/NAME or OWNER/NAME:FILE)
+    #[arg(long, value_name = "FILE_OR_HUB_ID", conflicts_with_all = ["n", "k", "shapes", "preset"])]
+    pub weights: Option<PathBuf>,
+    /// A tensor of --weights; may be repeated [default: one of each type and shape]
+    #[arg(long = "tensor", value_name = "NAME", requires = "weights", conflicts_with_all = ["experts", "batch"])]
+    pub tensors: Vec<String>,
+
+    /// Multiply blocks in the layout of a file, without packing them
+    #[arg(long)]
+    pub raw: bool,
+    /// A stack of this many matrices, each with M tokens of its own
+    #[arg(long, value_parser = extent(), conflicts_with_all = ["stacks", "used"])]
+    pub batch: Option<usize>,
+    /// A stack of this many experts
+    #[arg(long, value_parser = extent(), requires = "used")]
+    pub experts: Option<usize>,
+    /// The experts that each token uses, of --experts or of a tensor with three axes
+    #[arg(long, value_parser = extent(), requires = "stacks")]
+    pub used: Option<usize>,
+
+    /// Activation types: bf16, f16, f32
+    #[arg(long, value_delimiter = ',', default_value = "bf16")]
+    pub dtype: Vec<DType>,
+    /// The output's type [default: that of the activations]
+    #[arg(long, value_name = "DTYPE")]
+    pub out_dtype: Option<DType>,
+    /// fast, or exact for true f32 arithmetic
+    #[arg(long, value_parser = |text: &str| choose(&PRECISIONS, text), default_value = "fast")]
+    pub precision: Precision,
+    /// The family of CUDA kernels: auto, hopper, mma or int8
+    #[arg(long, default_value = "auto")]
+    pub kernels: Kernels,
+    /// How each CUDA kernel follows the one before
+    #[arg(long, value_delimiter = ',', ignore_case = true, default_value = "dependent")]
+    pub launch: Vec<Launch>,
+
+    /// Milliseconds to time each row for
+    #[arg(long, value_name = "MS", value_parser = extent().range(1..=60_000), default_value = "40")]
+    pub duration: usize,
+    /// Products to time, at least [default: 100, stretched to --duration; cut to it on a GPU and to 2 s on the CPU]
+    #[arg(long, value_parser = extent())]
+    pub iterations: Option<usize>,
+    /// Products to run untimed first, at least [default: 10, fewer if they are slow]
+    #[arg(long, value_parser = extent().range(0..=MAX_EXTENT as u64))]
+    pub warmup: Option<usize>,
+    /// Fill the cache of kernels, and neither check nor time them
+    #[arg(long)]
+    pub compile_only: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, clap::ValueEnum)]
+pub enum Launch {
+    /// It may start loading weights before the one before has ended, as in a model
+    Dependent,
+    /// It starts once the one before has ended
+    Plain,
+}
+
+pub const PRECISIONS: [(&str, Precision); 2] = [("fast", Precision::Fast), ("exact", Precision::Exact)];
+
+impl Args {
+    pub fn token_counts(&self) -> Vec<usize> {
+        match (self.m.is_empty(), self.flags.preset) {
+            (false, _) => self.m.clone(),
+            (true, None) => vec![1],
+            (true, Some(_)) => (0..=12).map(|power| 1 << power).collect(),
+        }
+    }
+}
