@@ -40,7 +40,7 @@ def download(folder: Path, name: str, version: str, *flags: str) -> Path:
 
 
 def machete(folder: Path, jobs: int) -> None:
-    """Takes only vLLM's kernel library, which loads on any PyTorch from 2.11."""
+    """Takes only vLLM's kernel library, which has Marlin too and loads on PyTorch from 2.11."""
     with zipfile.ZipFile(download(folder / "build", "vllm", VLLM, "--only-binary=:all:")) as wheel:
         (folder / "machete.so").write_bytes(wheel.read("vllm/_C_stable_libtorch.abi3.so"))
 

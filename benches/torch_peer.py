@@ -1,6 +1,6 @@
-"""Times Machete, Humming or cuBLAS on int4 weights in groups of 128, with bf16 activations.
+"""Times a peer on int4 weights in groups of 128 with bf16 activations, or cuBLAS on dense weights.
 
-Speaks the worker protocol of compare.py. One process per peer keeps a CUDA fault to that peer.
+Speaks the worker protocol of sides.py. One process per peer keeps a CUDA fault to that peer.
 """
 
 import argparse
@@ -21,9 +21,9 @@ import torch
 
 DEVICE = "cuda"
 BF16 = torch.bfloat16
+DENSE = {"f16": torch.float16, "bf16": BF16}
 GROUP = 128
 COLD_BYTES = 300e6  # six times an H100's L2
-CELL_MS = 40.0
 TRIAL_MS = 4.0
 UINT4B8 = 1125899907892224  # vllm.scalar_type.scalar_types.uint4b8.id
 
@@ -46,9 +46,12 @@ def dequantize(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) ->
     return (groups * scales.to(dtype)[..., None]).view(codes.shape)
 
 
-def cublas(codes: torch.Tensor, scales: torch.Tensor, ms: Sequence[int]) -> Kernel:
-    weight = dequantize(codes, scales, BF16)
+def dense(weight: torch.Tensor) -> Kernel:
     return Kernel([weight], lambda _: {"default": torch.nn.functional.linear})
+
+
+def cublas(codes: torch.Tensor, scales: torch.Tensor, ms: Sequence[int]) -> Kernel:
+    return dense(dequantize(codes, scales, BF16))
 
 
 def machete(codes: torch.Tensor, scales: torch.Tensor, ms: Sequence[int]) -> Kernel:
@@ -67,6 +70,25 @@ def machete(codes: torch.Tensor, scales: torch.Tensor, ms: Sequence[int]) -> Ker
 
     weight = ops.machete_prepack_B(pack(codes).t(), BF16, UINT4B8, BF16)
     return Kernel([weight, scales.t().contiguous()], schedules)
+
+
+def marlin(codes: torch.Tensor, scales: torch.Tensor, ms: Sequence[int]) -> Kernel:
+    n, k = codes.shape
+    # vLLM ships its repacking only as PTX that older drivers refuse. A tile of 64 x 16 codes holds
+    # each lane's mma fragments together: the lane's row and column, then four words of 8 codes.
+    tiles = codes.view(n // 64, 4, 2, 8, k // 16, 2, 4, 2)
+    weight = pack(tiles.permute(4, 0, 3, 6, 1, 7, 2, 5).reshape(k // 16, 16 * n))
+    lane_scales = scales.view(n // 64, 8, 8, -1).permute(3, 0, 2, 1).reshape(-1, n).contiguous()
+    multiprocessors = torch.cuda.get_device_properties().multi_processor_count
+    locks = torch.zeros(4 * multiprocessors, dtype=torch.int32, device=DEVICE)
+
+    def multiply(x: torch.Tensor, w: torch.Tensor, s: torch.Tensor) -> torch.Tensor:
+        # As vLLM calls it: partial sums meet in f32, without atomics.
+        return torch.ops._C.marlin_gemm(
+            x, None, w, None, s, None, None, locks, UINT4B8, len(x), n, k, False, True, False
+        )
+
+    return Kernel([weight, lane_scales], lambda _: {"default": multiply})
 
 
 def humming(codes: torch.Tensor, scales: torch.Tensor, ms: Sequence[int]) -> Kernel:
@@ -98,7 +120,7 @@ def humming(codes: torch.Tensor, scales: torch.Tensor, ms: Sequence[int]) -> Ker
     return Kernel([layer.weight.data, layer.weight_scale.data], lambda _: {"default": multiply})
 
 
-PEERS = {"machete": machete, "humming": humming, "cublas": cublas}
+PEERS = {"machete": machete, "marlin": marlin, "humming": humming, "cublas": cublas}
 
 
 @cache
@@ -147,18 +169,23 @@ def random_weights(n: int, k: int) -> tuple[torch.Tensor, torch.Tensor]:
 class Product:
     """One peer's weights of one shape, in enough copies that every call finds them cold."""
 
-    def __init__(self, peer: str, n: int, k: int, ms: Sequence[int]) -> None:
-        codes, scales = random_weights(n, k)
-        self.n, self.k = n, k
+    def __init__(self, peer: str, name: str, n: int, k: int, ms: Sequence[int]) -> None:
+        self.n, self.k, self.dtype = n, k, DENSE.get(name, BF16)
         self.checked = torch.randperm(n, device=DEVICE)[:512]
-        self.reference = dequantize(codes[self.checked], scales[self.checked], torch.float32)
-        self.kernel = PEERS[peer](codes, scales, ms)
+        if name in DENSE:
+            # Spread as Kukri's are, since the bits of the operands decide the card's power.
+            weight = torch.empty(n, k, device=DEVICE).uniform_(-0.05, 0.05).to(self.dtype)
+            self.reference, self.kernel = weight[self.checked].float(), dense(weight)
+        else:
+            codes, scales = random_weights(n, k)
+            self.reference = dequantize(codes[self.checked], scales[self.checked], torch.float32)
+            self.kernel = PEERS[peer](codes, scales, ms)
         self.bytes = sum(w.numel() * w.element_size() for w in self.kernel.weights)
         count = max(2, math.ceil(COLD_BYTES / self.bytes))
         self.copies = [[w.clone() for w in self.kernel.weights] for _ in range(count)]
 
-    def measure(self, m: int) -> dict[str, object]:
-        x = torch.randn(m, self.k, device=DEVICE, dtype=BF16)
+    def measure(self, m: int, cell_ms: float) -> dict[str, object]:
+        x = torch.randn(m, self.k, device=DEVICE, dtype=self.dtype)
         guess_us = 3 + max(self.bytes / 3e6, 2 * m * self.n * self.k / 7e8)
         schedules = self.kernel.schedules(m)
 
@@ -173,16 +200,17 @@ class Product:
         got = schedules[best](x, *self.copies[-1])[:, self.checked].float()
         error = ((got - want).norm() / want.norm()).item()
         if m >= 64:
-            time.sleep(0.1)  # earlier work must not leave the card at its power limit
-        microseconds = round(timed(best, CELL_MS), 3)
+            time.sleep(2.5e-3 * cell_ms)  # earlier work must not leave the card at its power limit
+        microseconds = round(timed(best, cell_ms), 3)
         return {"m": m, "microseconds": microseconds, "error": error, "schedule": best}
 
 
 def serve(peer: str, request: str, reply: Callable[[str], None]) -> None:
-    n, k, *ms = map(int, request.split()[1:])
-    product = Product(peer, n, k, ms)
+    name, *numbers = request.split()
+    cell_ms, n, k, _, _, *ms = map(int, numbers)
+    product = Product(peer, name, n, k, ms)
     for m in ms:
-        reply(json.dumps(product.measure(m)))
+        reply(json.dumps(product.measure(m, cell_ms)))
         torch.cuda.empty_cache()  # each graph leaves a memory pool behind
 
 
@@ -200,7 +228,7 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     torch.cuda.init()
-    if args.peer == "machete":
+    if args.peer in ("machete", "marlin"):
         torch.ops.load_library(str(args.folder / "machete.so"))
     elif args.peer == "humming":
         os.environ.setdefault("HUMMING_CACHE_DIR", str(args.folder / "humming-cache"))
@@ -208,7 +236,7 @@ def main() -> None:
         __import__("humming.layer")  # fail at start-up, once, if it is missing
 
     if args.compile:
-        n, k, *ms = map(int, args.compile.split()[1:])
+        _, n, k, _, _, *ms = map(int, args.compile.split()[1:])
         kernel = PEERS[args.peer](*random_weights(n, k), ms)
         x = torch.zeros(ms[0], k, device=DEVICE, dtype=BF16)
         kernel.schedules(ms[0])["default"](x, *kernel.weights)

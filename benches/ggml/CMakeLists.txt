@@ -1,4 +1,4 @@
-# ggml's own build, cut to the CUDA sources that MUL_MAT needs, which spares most of its time.
+# ggml's own build, cut to the CUDA sources that quantized products need.
 cmake_minimum_required(VERSION 3.24)
 project(ggml_matmul C CXX)
 
