@@ -30,6 +30,7 @@ macro_rules! arguments {
     ($(#[$doc:meta])* pub struct $name:ident { $($(#[$field_doc:meta])* pub $field:ident: $type:ident,)* }) => {
         $(#[$doc])*
         #[derive(CubeType, Clone, Copy, Debug, Default)]
+        #[expand(derive(Clone, Copy))]
         pub struct $name {
             $($(#[$field_doc])* pub $field: $type,)*
         }

@@ -1,6 +1,7 @@
 //! From a [`Kernel`] to source text, with no device. All use of CubeCL's compiler internals is here.
 
 use crate::arguments::Argument;
+use crate::linear::grouped::route;
 use crate::linear::{Product, StageArguments, exact, stage, streaming, tiled};
 use crate::{Architecture, Kernel, Shape, Target, ceilings};
 use cubecl::ir::{DeviceIdentity, DeviceProperties, HardwareProperties, MemoryDeviceProperties, features::Features};
@@ -34,6 +35,10 @@ pub fn define(kernel: &Kernel, architecture: Option<Architecture>) -> KernelDefi
         Kernel::Stage(kernel) => {
             let arguments = StageArguments::declare(b);
             stage::stage::expand(&b.scope, &arguments, kernel);
+        }
+        Kernel::Route(kernel) => {
+            let arguments = route::Route::declare(b);
+            route::route::expand(&b.scope, &arguments, kernel);
         }
         Kernel::Streaming(kernel) => {
             if kernel.inline.is_none() {

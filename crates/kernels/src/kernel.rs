@@ -1,7 +1,7 @@
 //! Every kernel by name, and what launching one takes.
 
 use crate::arguments::Argument;
-use crate::linear::{ExactKernel, Staging, StreamingKernel, TiledKernel, multistage, raw};
+use crate::linear::{ExactKernel, Routing, Staging, StreamingKernel, TiledKernel, multistage, raw};
 use crate::{Architecture, ceilings, compile, packed};
 use cubecl::ScalarBuilder;
 
@@ -11,6 +11,7 @@ pub enum Kernel {
     Packed(packed::Kernel),
     Raw(raw::Kernel),
     Stage(Staging),
+    Route(Routing),
     Streaming(StreamingKernel),
     Tiled(TiledKernel),
     Multistage(multistage::Kernel),
@@ -49,6 +50,7 @@ impl Kernel {
             Kernel::Packed(kernel) => kernel.shape(),
             Kernel::Raw(kernel) => kernel.shape(),
             Kernel::Stage(kernel) => kernel.shape(),
+            Kernel::Route(kernel) => kernel.shape(),
             Kernel::Streaming(kernel) => kernel.tile.shape(),
             Kernel::Tiled(kernel) => kernel.tile.shape(),
             Kernel::Multistage(kernel) => kernel.shape(),

@@ -77,6 +77,13 @@ pub fn warp_max(word: u32) -> u32 {
 }
 
 #[cube]
+pub fn warp_sum(word: u32) -> u32 {
+    let out: u32;
+    gpu_asm!("redux.sync.add.u32 {}, {}, -1;", out(_) out, in(_) r(word), options(nomem));
+    r(out)
+}
+
+#[cube]
 pub fn sync_warp() {
     gpu_asm!("bar.warp.sync -1;");
 }
@@ -267,6 +274,14 @@ pub fn store_if<A: Int, T: CubePrimitive>(condition: bool, address: A, data: T, 
         "{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p st.{kind} [{}], {}; }}",
         in(_) r(u32::cast_from(condition)), in(_) value::<A>(address), in(_) value::<T>(data)
     );
+}
+
+/// Adds to a word of shared memory, and returns what it held.
+#[cube]
+pub fn add_shared(address: u32, amount: u32) -> u32 {
+    let out: u32;
+    gpu_asm!("atom.shared.add.u32 {}, [{}], {};", out(_) out, in(_) r(address), in(_) r(amount));
+    r(out)
 }
 
 /// Appends the words of one load of any width.

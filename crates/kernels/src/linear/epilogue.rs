@@ -23,6 +23,8 @@ pub struct Epilogue {
     pub activation: Option<Activation>,
     /// N is even, and two neighbouring outputs, or residuals, make one aligned access.
     pub paired: bool,
+    /// The jobs come from a table, and [`Output::rows`] says where each token goes.
+    pub listed: bool,
 }
 
 impl Epilogue {
@@ -48,6 +50,8 @@ arguments! {
         pub y: Strided,
         pub bias: Strided,
         pub residual: Strided,
+        /// With listed jobs, a word for each token: its row of `y` and of the residual.
+        pub rows: u64,
     }
 }
 
@@ -69,6 +73,12 @@ impl Output {
             self.load_rows(&mut bias, &self.bias, 0u32, row, comptime![epilogue.bias.unwrap()], false);
         }
         let count = pieces.len();
+        let mut dealt_rows = Sequence::<u32>::new();
+        #[unroll]
+        for word in 0..comptime![if epilogue.listed { (count as u32 * PIECE_TOKENS).div_ceil(32) } else { 0 }] {
+            let nearest = min(first_token + lane_index() + comptime![word * 32], self.m - 1);
+            dealt_rows.push(load::<u64, u32>(self.rows + u64::cast_from(nearest) * 4, 4u32));
+        }
         #[unroll]
         for batch in 0..comptime![count.div_ceil(epilogue.batch_pieces())] {
             let first = comptime![batch * epilogue.batch_pieces()];
@@ -76,7 +86,8 @@ impl Output {
             let mut residuals = Sequence::<f32>::new();
             #[unroll]
             for i in 0..comptime![if epilogue.residual.is_some() { tokens } else { 0 }] {
-                let nearest = min(token + comptime![token_offset(first, i)], self.m - 1);
+                let own = own_row(&dealt_rows, token, comptime![token_offset(first, i)]);
+                let nearest = if comptime![epilogue.listed] { own } else { min(own, self.m - 1) };
                 let (dtype, paired) = comptime![(epilogue.residual.unwrap(), epilogue.paired)];
                 self.load_rows(&mut residuals, &self.residual, nearest, row, dtype, paired);
             }
@@ -98,14 +109,17 @@ impl Output {
                     }
                     values.push(y);
                 }
-                self.store_rows(
-                    values[0usize],
-                    values[1usize],
-                    token + comptime![token_offset(first, i)],
-                    row,
-                    epilogue,
-                );
+                let offset = comptime![token_offset(first, i)];
+                let address = self.y.at(own_row(&dealt_rows, token, offset), row);
+                self.store_rows(values[0usize], values[1usize], token + offset < self.m, address, row, epilogue);
             }
+        }
+    }
+
+    /// The whole block writes zeros to one token's outputs from `first` to `end`.
+    pub fn clear(&self, token: u32, first: u32, end: u32, #[comptime] dtype: DType) {
+        for row in range_stepped(first + UNIT_POS, min(end, self.n), CUBE_DIM) {
+            store::<u64, u32>(self.y.at(token, row), 0u32, comptime![dtype.size() as u32]);
         }
     }
 
@@ -131,10 +145,17 @@ impl Output {
         }
     }
 
-    fn store_rows(&self, first: f32, second: f32, token: u32, row: u32, #[comptime] epilogue: Epilogue) {
+    fn store_rows(
+        &self,
+        first: f32,
+        second: f32,
+        has_token: bool,
+        address: u64,
+        row: u32,
+        #[comptime] epilogue: Epilogue,
+    ) {
         let (dtype, bytes) = comptime![(epilogue.y, epilogue.y.size() as u32)];
-        let address = self.y.at(token, row);
-        let exists = token < self.m && row < self.n;
+        let exists = has_token && row < self.n;
         let mut bits = U32x2::empty();
         if comptime![dtype == DType::F32] {
             bits.insert(0usize, u32::reinterpret(first));
@@ -157,6 +178,17 @@ impl Output {
         } else {
             store_if::<u64, u32>(exists, address, bits.extract(0usize), 4u32);
         }
+    }
+}
+
+/// The row of the output for the token `offset` after a lane's first: that token's number, unless rows were dealt.
+#[cube]
+fn own_row(dealt_rows: &Sequence<u32>, token: u32, #[comptime] offset: u32) -> u32 {
+    let words = dealt_rows.len();
+    if comptime![words == 0] {
+        token + offset
+    } else {
+        shuffle(dealt_rows[comptime![offset as usize / 32]], lane_index() % 4 * 2 + comptime![offset % 32], 32u32)
     }
 }
 

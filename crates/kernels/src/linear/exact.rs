@@ -4,6 +4,7 @@
 
 use super::Product;
 use super::epilogue::{Epilogue, PIECE_TOKENS, load_values};
+use super::job::Job;
 use super::reduction::{self, Reduction};
 use crate::packed::exact::exact_weights;
 use crate::packed::{Layout, QUARTER};
@@ -33,8 +34,18 @@ impl ExactKernel {
 pub fn exact(tiles: &[u32], codebook: &[u32], product: &Product, #[comptime] kernel: ExactKernel) {
     launch_dependents();
     wait_for_previous_kernel();
-    let (strip, first_token) = (CUBE_POS_X % product.strips, CUBE_POS_X / product.strips * PIECE_TOKENS);
-    let (warp, lane) = (warp_index(), lane_index());
+    let job = product.job(CUBE_POS_X / product.strips, PIECE_TOKENS, comptime![kernel.epilogue.listed]);
+    if job.has_tokens() {
+        let first_tile =
+            ((job.product.weights - product.weights) / comptime![kernel.layout.tile_bytes() as u64]) as usize;
+        multiply(tiles, codebook, first_tile, &job, kernel);
+    }
+}
+
+#[cube]
+fn multiply(tiles: &[u32], codebook: &[u32], first_tile: usize, job: &Job, #[comptime] kernel: ExactKernel) {
+    let (product, first_token) = (&job.product, job.first_token);
+    let (strip, warp, lane) = (CUBE_POS_X % product.strips, warp_index(), lane_index());
     // Row-major: the quad's two rows by the piece's tokens.
     let mut sums = Array::<f32>::new(comptime![2 * TOKENS]);
     #[unroll]
@@ -42,7 +53,7 @@ pub fn exact(tiles: &[u32], codebook: &[u32], product: &Product, #[comptime] ker
         sums[i] = 0f32;
     }
     for quarter in range_stepped(warp, product.chunks * 4, WARPS) {
-        let tile = (quarter / 4) as usize * product.strips as usize + strip as usize;
+        let tile = first_tile + (quarter / 4) as usize * product.strips as usize + strip as usize;
         let weights = exact_weights(tiles, codebook, tile, quarter % 4, lane, comptime![kernel.layout], Target::Cuda);
         let column = quarter * QUARTER + lane % 4 * 2;
         #[unroll]

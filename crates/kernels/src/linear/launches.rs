@@ -2,6 +2,7 @@
 
 use super::epilogue::{Epilogue, Output, PIECE_TOKENS, Strided};
 use super::fragment::Decoder;
+use super::job::Jobs;
 use super::ring::BARRIER_BYTES;
 use super::stage::Input;
 use super::{
@@ -14,7 +15,7 @@ use kukri_formats::DType;
 use kukri_ops::{LinearOp, LinearOptions, Precision, View2, WeightView};
 
 /// Staged activations take at most about this much scratch; more tokens go in several rounds.
-const STAGING_BYTES: usize = 256 << 20;
+pub(super) const STAGING_BYTES: usize = 256 << 20;
 /// A round is whole tiles of tokens.
 const ROUND_TOKENS: usize = 256;
 
@@ -26,12 +27,13 @@ pub struct Addresses {
     /// The weight's order of columns, if it has one.
     pub columns: Option<u64>,
     pub x: u64,
+    pub ids: u64,
     pub bias: u64,
     pub residual: u64,
     pub y: u64,
 }
 
-/// One product on a GPU.
+/// One product, or one batch of them, on a GPU.
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
     pub op: LinearOp,
@@ -58,7 +60,7 @@ impl Call {
         self.problem_of(self.round_tokens())
     }
 
-    fn problem_of(&self, tokens: usize) -> Problem {
+    pub(super) fn problem_of(&self, tokens: usize) -> Problem {
         let op = &self.op;
         let [m, n, k] = [tokens, op.n(), op.k()].map(|extent| extent as u32);
         Problem { layout: Layout::new(op.weight.format()), x: op.x.dtype, m, n, k, precision: op.options.precision }
@@ -66,110 +68,117 @@ impl Call {
 
     /// The scratch that [`Call::launches`] needs. What it holds beforehand does not matter.
     pub fn scratch_bytes(&self, plan: &Plan) -> usize {
-        let own = if let Plan::Multistage(plan) = plan { plan.scratch_bytes(&self.problem()) } else { 0 };
-        self.staged_bytes(plan) + own
+        let (first, problem) = match self.flat() {
+            Some(flat) => (flat.scratch_bytes(plan), flat.groups.problem),
+            None => (self.staging_for(plan).map_or(0, |_| self.staged_bytes(self.round_tokens())), self.problem()),
+        };
+        first + if let Plan::Multistage(plan) = plan { plan.scratch_bytes(&problem) } else { 0 }
     }
 
-    /// The start of the scratch, which the stage kernel fills. The rest is the plan's own.
-    fn staged_bytes(&self, plan: &Plan) -> usize {
-        let bytes = |staging: Staging| self.round_tokens() * (self.staged_pitch(staging.to) + size_of::<f32>());
-        self.staging_for(plan).map_or(0, bytes).next_multiple_of(256)
+    /// The start of the scratch, where that many tokens are staged.
+    pub(super) fn staged_bytes(&self, tokens: usize) -> usize {
+        (tokens * (self.staged_pitch() + size_of::<f32>())).next_multiple_of(256)
     }
 
     /// The kernels that [`Call::launches`] uses.
     pub fn kernels(&self, plan: &Plan) -> impl Iterator<Item = Kernel> {
-        let multiplying = match plan {
-            Plan::Multistage(multistage) => multistage.kernels(&self.operands(plan)),
-            _ => vec![self.kernel(plan)],
-        };
-        self.staging_for(plan).map(Kernel::Stage).into_iter().chain(multiplying)
+        self.launches(plan, 0).into_iter().map(|launch| launch.kernel)
     }
 
-    /// The launches, in order. A kernel that takes buffers takes the weights and the codebook.
+    /// The launches of one of [`Call::pieces`], in order. A kernel that takes buffers takes the weights and the codebook.
     pub fn launches(&self, plan: &Plan, scratch: u64) -> Vec<Launch> {
-        let mut launches = Vec::with_capacity(2);
-        for first in (0..self.op.m()).step_by(self.round_tokens()) {
-            let tokens = self.round_tokens().min(self.op.m() - first) as u32;
+        if let Some(flat) = self.flat() {
+            return flat.launches(plan, scratch);
+        }
+        let (round, staging, mut launches) = (self.round_tokens(), self.staging_for(plan), Vec::with_capacity(2));
+        let rest = scratch + staging.map_or(0, |_| self.staged_bytes(round)) as u64;
+        for first in (0..self.op.m()).step_by(round) {
+            let tokens = round.min(self.op.m() - first) as u32;
             let mut product = self.product(first, tokens);
-            if let Some(staging) = self.staging_for(plan) {
-                let to_pitch = self.staged_pitch(staging.to) as u64;
-                let token_scales = scratch + to_pitch * u64::from(tokens);
-                let arguments = StageArguments { input: product.input, to: scratch, to_pitch, token_scales };
+            if let Some(staging) = staging {
+                let arguments = self.stage_into(scratch, tokens, &mut product);
                 launches.push(Launch::new(Kernel::Stage(staging), tokens, stage::SHARED_BYTES, &arguments));
-                product.input.x =
-                    Strided { address: scratch, token_stride: to_pitch, value_stride: staging.to.size() as u64 };
-                product.token_scales = token_scales;
             }
-            if let Plan::Multistage(multistage) = plan {
-                let scratch = scratch + self.staged_bytes(plan) as u64;
-                launches.extend(multistage.launches(&self.operands(plan), product, scratch));
-            } else {
-                launches.push(self.multiply(plan, product));
-            }
+            launches.extend(self.multiply(plan, product, Jobs::Tiles, rest));
         }
         launches
     }
 
-    fn operands(&self, plan: &Plan) -> multistage::Operands {
-        let (staging, aligned) = (self.staging_for(plan), self.has_runs() && self.is_in_order());
-        multistage::Operands {
-            problem: self.problem(),
-            decoder: self.decoder(),
-            epilogue: self.epilogue(),
-            staging,
-            aligned,
-        }
+    /// Points `product` at the scratch, and returns what stages that many tokens there.
+    pub(super) fn stage_into(&self, scratch: u64, tokens: u32, product: &mut Product) -> StageArguments {
+        let (input, to_pitch) = (product.input, self.staged_pitch() as u64);
+        product.input.x =
+            Strided { address: scratch, token_stride: to_pitch, value_stride: self.staged_type().size() as u64 };
+        product.token_scales = scratch + to_pitch * u64::from(tokens);
+        StageArguments { input, to: scratch, to_pitch, token_scales: product.token_scales }
     }
 
-    fn kernel(&self, plan: &Plan) -> Kernel {
-        let (decoder, epilogue) = (self.decoder(), self.epilogue());
-        let staged = self.staging().is_some_and(Staging::scales_tokens);
-        match *plan {
-            Plan::Streaming(tile, _) => {
-                let inline = self.problem().inline_staging(tile, self.has_runs()).map(|staging| self.ordered(staging));
-                Kernel::Streaming(StreamingKernel { tile, decoder, epilogue, staged, inline })
-            }
-            Plan::Tiled(tile, _) => Kernel::Tiled(TiledKernel { tile, decoder, epilogue, staged }),
-            Plan::Exact => Kernel::Exact(ExactKernel { layout: decoder.layout, epilogue }),
-            Plan::Multistage(_) => unreachable!("such a plan names its own kernels"),
-        }
-    }
-
-    fn multiply(&self, plan: &Plan, product: Product) -> Launch {
-        let kernel = self.kernel(plan);
-        let piped = |pipeline: Pipeline, box_rows, box_quarters| {
-            let map = TensorMap {
-                address: product.input.x.address,
-                rows: product.output.m.into(),
-                quarters: self.op.k().div_ceil(QUARTER as usize) as u64,
-                row_pitch_bytes: product.input.x.token_stride,
-                box_rows,
-                box_quarters,
-            };
+    /// The launches that follow the staging. With a table or with direct jobs, `product.output.m` is a job's most tokens.
+    pub(super) fn multiply(&self, plan: &Plan, product: Product, jobs: Jobs, scratch: u64) -> Vec<Launch> {
+        let (decoder, epilogue) = (self.decoder(), Epilogue { listed: jobs == Jobs::Listed, ..self.epilogue() });
+        let staging = match jobs {
+            Jobs::Tiles => self.staging_for(plan),
+            Jobs::Listed => Some(self.staging_apart()),
+            Jobs::Direct => None,
+        };
+        let (staged, m) = (staging.is_some_and(Staging::scales_tokens), product.output.m);
+        let job_count = |tokens| if jobs == Jobs::Tiles { m.div_ceil(tokens) } else { product.most_jobs };
+        let map = |box_rows, box_quarters| TensorMap {
+            address: product.input.x.address,
+            rows: if jobs == Jobs::Listed { self.op.m() as u64 } else { m.into() },
+            quarters: self.op.k().div_ceil(QUARTER as usize) as u64,
+            row_pitch_bytes: product.input.x.token_stride,
+            box_rows,
+            box_quarters,
+        };
+        let piped = |kernel, pipeline: Pipeline, blocks, tensor_map| {
+            let Pipeline { row_parts, full_parts, band_tiles, weight_stages, activation_stages, flying_stages, .. } =
+                pipeline;
             let product = Product {
-                row_parts: pipeline.row_parts,
-                full_parts: pipeline.full_parts,
-                band_tiles: pipeline.band_tiles,
-                weight_stages: pipeline.weight_stages,
-                activation_stages: pipeline.activation_stages,
-                flying_stages: pipeline.flying_stages,
+                row_parts,
+                full_parts,
+                band_tiles,
+                weight_stages,
+                activation_stages,
+                flying_stages,
                 ..product
             };
-            let tensor_map = (!self.problem().stages_inline()).then_some(map);
-            Launch { tensor_map, ..Launch::new(kernel, pipeline.blocks, pipeline.shared_bytes, &product) }
+            vec![Launch { tensor_map, ..Launch::new(kernel, blocks, pipeline.shared_bytes, &product) }]
         };
         match *plan {
-            Plan::Streaming(tile, pipeline) => piped(pipeline, product.output.m, 4 * tile.slice_warps),
-            Plan::Tiled(tile, pipeline) => piped(pipeline, tile.tokens / tile.sharers, 1),
-            Plan::Exact => {
-                let blocks = product.strips * product.output.m.div_ceil(PIECE_TOKENS);
-                Launch::new(kernel, blocks, BARRIER_BYTES + exact::REDUCTION.shared_bytes(), &product)
+            Plan::Streaming(tile, pipeline) => {
+                let inline =
+                    (jobs == Jobs::Direct || (jobs == Jobs::Tiles && self.problem().stages_inline())).then(|| {
+                        let Staging { warps, runs, .. } =
+                            Staging::inline(self.has_runs(), product.input.k, tile.warps(), tile.shape().registers);
+                        Staging { warps, runs, ..self.staging_apart() }
+                    });
+                let kernel = StreamingKernel { tile, decoder, epilogue, staged, inline, direct: jobs == Jobs::Direct };
+                let map = inline.is_none().then(|| map(m, 4 * tile.slice_warps));
+                piped(Kernel::Streaming(kernel), pipeline, pipeline.blocks * job_count(m), map)
             }
-            Plan::Multistage(_) => unreachable!("such a plan makes its own launches"),
+            Plan::Tiled(tile, pipeline) => {
+                let kernel = Kernel::Tiled(TiledKernel { tile, decoder, epilogue, staged });
+                piped(kernel, pipeline, pipeline.blocks, Some(map(tile.tokens / tile.sharers, 1)))
+            }
+            Plan::Multistage(plan) => {
+                let problem = if jobs == Jobs::Tiles { self.problem() } else { self.problem_of(self.op.m()) };
+                let aligned = self.has_runs() && self.is_in_order();
+                plan.launches(&multistage::Operands { problem, decoder, epilogue, staging, aligned }, product, scratch)
+            }
+            Plan::Exact => {
+                let kernel = Kernel::Exact(ExactKernel { layout: decoder.layout, epilogue });
+                let blocks = product.strips * job_count(PIECE_TOKENS);
+                vec![Launch::new(kernel, blocks, BARRIER_BYTES + exact::REDUCTION.shared_bytes(), &product)]
+            }
         }
     }
 
-    fn product(&self, first_token: usize, tokens: u32) -> Product {
+    pub(super) fn matrix_bytes(&self) -> u64 {
+        self.decoder().layout.packed_bytes(self.op.n(), self.op.k()) as u64
+    }
+
+    pub(super) fn product(&self, first_token: usize, tokens: u32) -> Product {
         let (op, addresses, problem) = (&self.op, &self.addresses, self.problem());
         let (gain, sum_scale) = self.gain.factors(self.decoder());
         let output = Output {
@@ -178,10 +187,12 @@ impl Call {
             y: strided(addresses.y, op.y, first_token),
             bias: op.bias.map(|view| strided(addresses.bias, view, 0)).unwrap_or_default(),
             residual: op.residual.map(|view| strided(addresses.residual, view, first_token)).unwrap_or_default(),
+            rows: 0,
         };
         Product {
             weights: addresses.weights,
             codebook: addresses.codebook,
+            matrix_bytes: self.matrix_bytes(),
             strips: problem.strips(),
             chunks: problem.chunks(),
             gain,
@@ -196,7 +207,7 @@ impl Call {
         }
     }
 
-    fn decoder(&self) -> Decoder {
+    pub(super) fn decoder(&self) -> Decoder {
         Decoder::new(Layout::new(self.op.weight.format()), self.op.x.dtype)
     }
 
@@ -207,6 +218,7 @@ impl Call {
             bias: op.bias.map(|view| view.dtype),
             residual: op.residual.map(|view| view.dtype),
             activation: op.options.activation,
+            listed: false,
             paired: op.n().is_multiple_of(2)
                 && is_aligned(self.addresses.y, op.y, 2)
                 && op.residual.is_none_or(|view| is_aligned(self.addresses.residual, view, 2)),
@@ -222,16 +234,19 @@ impl Call {
     /// How a kernel of its own stages the activations, unless the product reads them where they are.
     fn staging(&self) -> Option<Staging> {
         let (x, k) = (self.op.x, self.op.k() as u32);
-        let to = if self.op.options.precision == Precision::Exact { DType::F32 } else { self.decoder().half };
         // The copy engine takes whole quarters, in rows that are 16-byte aligned and do not overlap.
         let copyable = k.is_multiple_of(QUARTER) && is_aligned(self.addresses.x, x, 8) && x.row_stride >= x.columns;
-        let readable = (copyable && self.is_in_order() && to == x.dtype && to != DType::F32)
-            || self.problem_of(self.op.m()).stages_inline();
-        (!readable).then(|| self.ordered(Staging::apart(x.dtype, to, self.has_runs(), k)))
+        let ready = copyable && self.is_in_order() && self.staged_type() == x.dtype && x.dtype != DType::F32;
+        (!ready && !self.problem_of(self.op.m()).stages_inline()).then(|| self.staging_apart())
     }
 
-    fn ordered(&self, staging: Staging) -> Staging {
-        Staging { order: self.decoder().layout.order(), gathered: self.addresses.columns.is_some(), ..staging }
+    pub(super) fn staging_apart(&self) -> Staging {
+        let plain = Staging::apart(self.op.x.dtype, self.staged_type(), self.has_runs(), self.op.k() as u32);
+        Staging { order: self.decoder().layout.order(), gathered: self.addresses.columns.is_some(), ..plain }
+    }
+
+    fn staged_type(&self) -> DType {
+        if self.op.options.precision == Precision::Exact { DType::F32 } else { self.decoder().half }
     }
 
     /// Whether the weight's columns meet the activations' as those stand.
@@ -244,13 +259,15 @@ impl Call {
         is_aligned(self.addresses.x, self.op.x, 4) && self.op.k().is_multiple_of(4) && self.addresses.columns.is_none()
     }
 
-    fn staged_pitch(&self, to: DType) -> usize {
-        self.op.k().next_multiple_of(CHUNK as usize) * to.size()
+    pub(super) fn staged_pitch(&self) -> usize {
+        self.op.k().next_multiple_of(CHUNK as usize) * self.staged_type().size()
     }
 
     fn round_tokens(&self) -> usize {
-        let Some(staging) = self.staging() else { return self.op.m() };
-        let fitting = STAGING_BYTES / self.staged_pitch(staging.to);
+        if self.staging().is_none() {
+            return self.op.m();
+        }
+        let fitting = STAGING_BYTES / self.staged_pitch();
         self.op.m().min((fitting / ROUND_TOKENS).max(1) * ROUND_TOKENS)
     }
 }

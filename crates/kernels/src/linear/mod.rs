@@ -6,6 +6,8 @@ pub(crate) mod exact;
 mod fetcher;
 mod fragment;
 pub(crate) mod gain;
+pub(crate) mod grouped;
+mod job;
 mod launches;
 pub mod multistage;
 mod planner;
@@ -19,6 +21,7 @@ pub(crate) mod tiled;
 
 pub use exact::ExactKernel;
 pub use gain::Gain;
+pub use grouped::{Groups, MAX_EXPERTS, Routing};
 pub use launches::{Addresses, Call};
 pub use planner::{Gpu, Kernels, Occupancy, Pipeline, Plan, Problem};
 pub(crate) use stage::StageArguments;
@@ -29,6 +32,7 @@ pub use tiled::{Tile, TiledKernel};
 use crate::arguments::arguments;
 use cubecl::prelude::*;
 use epilogue::Output;
+use grouped::Batch;
 use stage::Input;
 
 arguments! {
@@ -47,6 +51,11 @@ arguments! {
         /// Where the tokens were staged from f32, what undoes each one's scaling.
         pub token_scales: u64,
         pub output: Output,
+        // These are for several matrices; see `job`.
+        pub matrix_bytes: u64,
+        pub jobs: u64,
+        pub most_jobs: u32,
+        pub batch: Batch,
         // These are the plan's; see `Pipeline`.
         pub row_parts: u32,
         pub full_parts: u32,

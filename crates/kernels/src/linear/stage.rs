@@ -108,36 +108,82 @@ arguments! {
 #[cube]
 pub fn stage(arguments: &StageArguments, #[comptime] staging: Staging) {
     launch_dependents();
-    let token = u64::cast_from(CUBE_POS_X);
-    let row = arguments.to + token * arguments.to_pitch;
-    let scale = stage_token::<u64>(&arguments.input, CUBE_POS_X, row, declare_shared(), staging);
-    if comptime![staging.scales_tokens()] {
-        store_if::<u64, f32>(UNIT_POS == 0, arguments.token_scales + token * 4, scale, 4u32);
+    arguments.write(&Token::load(&arguments.input, CUBE_POS_X, declare_shared(), staging), CUBE_POS_X, staging);
+}
+
+#[cube]
+impl StageArguments {
+    /// Makes `token` the staged row number `place`.
+    pub fn write(&self, token: &Token, place: u32, #[comptime] staging: Staging) {
+        token.store::<u64>(&self.input, self.to + u64::cast_from(place) * self.to_pitch, staging);
+        if comptime![staging.scales_tokens()] {
+            store_if::<u64, f32>(UNIT_POS == 0, self.token_scales + u64::cast_from(place) * 4, token.undoing(), 4u32);
+        }
     }
 }
 
 /// Waits for the previous kernel, writes a token to `row`, and returns what undoes its scaling.
 #[cube]
 pub fn stage_token<A: Int>(input: &Input, token: u32, row: A, shared: u32, #[comptime] staging: Staging) -> f32 {
-    let own = UNIT_POS * RUN;
-    let (later, batch) = (own + comptime![staging.runs * staging.stride()], comptime![LATER_RUNS * staging.stride()]);
-    wait_for_previous_kernel();
-    let held = load_runs(input, token, own, comptime![staging.runs], staging);
-    // The biased exponent of the largest magnitude; as it stands, it leaves the token as it is.
-    let mut exponent = 141u32;
-    if comptime![staging.scales_tokens()] {
-        let mut largest = largest_magnitude(&held);
-        for first in range_stepped(later, input.k, batch) {
-            largest = max(largest, largest_magnitude(&load_runs(input, token, first, LATER_RUNS, staging)));
+    let token = Token::load(input, token, shared, staging);
+    token.store::<A>(input, row, staging);
+    token.undoing()
+}
+
+/// A thread's part of a token on its way.
+#[derive(CubeType)]
+pub struct Token {
+    index: u32,
+    held: Sequence<f32>,
+    /// The biased exponent of the largest magnitude.
+    exponent: u32,
+}
+
+/// The [`Token::exponent`] that leaves a token as it is.
+const UNSCALED: u32 = 141;
+
+#[cube]
+impl Token {
+    /// Waits for the previous kernel.
+    pub fn load(input: &Input, index: u32, shared: u32, #[comptime] staging: Staging) -> Token {
+        wait_for_previous_kernel();
+        let held = load_runs(input, index, UNIT_POS * RUN, comptime![staging.runs], staging);
+        let mut exponent = UNSCALED.runtime();
+        if comptime![staging.scales_tokens()] {
+            let mut largest = largest_magnitude(&held);
+            for first in range_stepped(first_unheld(staging), input.k, comptime![LATER_RUNS * staging.stride()]) {
+                largest = max(largest, largest_magnitude(&load_runs(input, index, first, LATER_RUNS, staging)));
+            }
+            exponent = clamp(block_max(largest, shared, comptime![staging.warps]) >> 23, 15u32, 254u32);
         }
-        exponent = clamp(block_max(largest, shared, comptime![staging.warps]) >> 23, 15u32, 254u32);
+        Token { index, held, exponent }
     }
-    let scale = f32::reinterpret((comptime![141u32 + 127].runtime() - exponent) << 23);
-    store_runs::<A>(input, row, own, &held, scale, staging);
-    for first in range_stepped(later, padded_columns(input), batch) {
-        store_runs::<A>(input, row, first, &load_runs(input, token, first, LATER_RUNS, staging), scale, staging);
+
+    fn store<A: Int>(&self, input: &Input, row: A, #[comptime] staging: Staging) {
+        let scale = f32::reinterpret((comptime![UNSCALED + 127].runtime() - self.exponent) << 23);
+        store_runs::<A>(input, row, UNIT_POS * RUN, &self.held, scale, staging);
+        for first in
+            range_stepped(first_unheld(staging), padded_columns(input), comptime![LATER_RUNS * staging.stride()])
+        {
+            store_runs::<A>(
+                input,
+                row,
+                first,
+                &load_runs(input, self.index, first, LATER_RUNS, staging),
+                scale,
+                staging,
+            );
+        }
     }
-    f32::reinterpret((exponent - comptime![141u32 - 127]) << 23)
+
+    fn undoing(&self) -> f32 {
+        f32::reinterpret((self.exponent - comptime![UNSCALED - 127]) << 23)
+    }
+}
+
+#[cube]
+fn first_unheld(#[comptime] staging: Staging) -> u32 {
+    UNIT_POS * RUN + comptime![staging.runs * staging.stride()]
 }
 
 #[cube]

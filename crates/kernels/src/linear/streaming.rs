@@ -5,16 +5,18 @@
 //!
 //! A cluster owns a run of strips and goes through them in passes. Its warps split the strips and, where
 //! those are too few, K: chunk `c` belongs to slice `c % slices`, whichever block that slice is in.
+//! With several jobs, each has its own clusters.
 
 use super::Product;
 use super::epilogue::{Epilogue, PIECE_TOKENS};
 use super::fetcher::{Fetcher, WeightStage};
 use super::fragment::{Decoder, Factors, decode, load_factors, load_quarter};
+use super::job::Job;
 use super::reduction::{self, Reduction, block_in_split};
 use super::rescale::Rescale;
 use super::ring::{BARRIER_BYTES, Ring, SECOND_RING_BARRIERS, STAGING_WORDS, part_start, publish_barriers, remaining};
 use super::stage::{Staging, stage_token};
-use crate::packed::{CHUNK, Layout};
+use crate::packed::{CHUNK, Layout, STRIP};
 use crate::ptx::*;
 use crate::{Shape, TensorMap};
 use cubecl::prelude::*;
@@ -54,6 +56,8 @@ pub struct StreamingKernel {
     pub staged: bool,
     /// How each block stages a single token for itself instead, which saves that kernel's launch.
     pub inline: Option<Staging>,
+    /// Whether each row of a batch is a job, whose token is staged inline.
+    pub direct: bool,
 }
 
 impl StreamingTile {
@@ -107,12 +111,13 @@ impl StreamingTile {
     }
 }
 
-/// A block's strips, and its first chunk.
+/// A block's strips, its first chunk, and the tokens that a stage has room for.
 #[derive(CubeType)]
 struct Share {
     first_strip: u32,
     end_strip: u32,
     first_chunk: u32,
+    tokens: u32,
 }
 
 #[cube]
@@ -133,22 +138,58 @@ pub fn streaming(product: &Product, #[comptime] kernel: StreamingKernel) {
     weights.initialize(1u32, warps);
     activations.initialize(1u32, warps);
     reduction::initialize(shared, comptime![tile.reduction()]);
+    let mut index = 0u32;
+    let mut part = CUBE_POS_X / split;
+    if comptime![kernel.direct || kernel.epilogue.listed] {
+        index = part / product.row_parts;
+        part %= product.row_parts;
+    }
     let share = Share {
-        first_strip: part_start(CUBE_POS_X / split, product.row_parts, product.strips),
-        end_strip: part_start(CUBE_POS_X / split + 1, product.row_parts, product.strips),
+        first_strip: part_start(part, product.row_parts, product.strips),
+        end_strip: part_start(part + 1, product.row_parts, product.strips),
         first_chunk: block_in_split(comptime![tile.reduction()]) * comptime![tile.slice_warps],
+        tokens: product.output.m,
     };
     publish_barriers();
 
-    let warp = warp_index();
+    if comptime![kernel.direct] {
+        let job = product.direct_job(index);
+        if job.has_tokens() {
+            take_role(shared, &mut weights, &mut activations, &job, &share, kernel);
+        } else {
+            job.product.output.clear(
+                0u32,
+                share.first_strip * STRIP,
+                share.end_strip * STRIP,
+                comptime![kernel.epilogue.y],
+            );
+        }
+    } else {
+        let job = product.job(index, 0u32, comptime![kernel.epilogue.listed]);
+        if comptime![!kernel.epilogue.listed] || job.has_tokens() {
+            take_role(shared, &mut weights, &mut activations, &job, &share, kernel);
+        }
+    }
+}
+
+#[cube]
+fn take_role(
+    shared: u32,
+    weights: &mut Ring,
+    activations: &mut Ring,
+    job: &Job,
+    share: &Share,
+    #[comptime] kernel: StreamingKernel,
+) {
+    let (warp, warps) = (warp_index(), comptime![kernel.tile.warps()]);
     if warp == warps {
         if elect() {
-            fetch_weights(shared, &weights, product, &share, kernel);
+            fetch_weights(shared, &*weights, &job.product, share, kernel);
         }
     } else if warp < warps {
-        consume(shared, &mut weights, &mut activations, product, &share, warp, kernel);
+        consume(shared, weights, activations, job, share, warp, kernel);
     } else if comptime![kernel.inline.is_none()] {
-        fetch_activations(&mut activations, product, &share, tile);
+        fetch_activations(activations, job, share, comptime![kernel.tile]);
     }
 }
 
@@ -165,15 +206,15 @@ fn fetch_weights(shared: u32, ring: &Ring, product: &Product, share: &Share, #[c
 }
 
 #[cube]
-fn fetch_activations(ring: &mut Ring, product: &Product, share: &Share, #[comptime] tile: StreamingTile) {
+fn fetch_activations(ring: &mut Ring, job: &Job, share: &Share, #[comptime] tile: StreamingTile) {
     if elect() {
         let map = tensor_map_parameter(NAME);
         wait_for_previous_kernel();
         for _pass in range_stepped(share.first_strip, share.end_strip, comptime![tile.strips()]) {
-            for chunk in range_stepped(share.first_chunk, product.chunks, comptime![tile.slices()]) {
+            for chunk in range_stepped(share.first_chunk, job.product.chunks, comptime![tile.slices()]) {
                 ring.wait_until_empty();
-                barrier_expect(ring.full_barrier(), product.output.m * comptime![tile.token_bytes()]);
-                copy_box(ring.data(), map, 0u32, chunk * 4, ring.full_barrier(), 0u32, false);
+                barrier_expect(ring.full_barrier(), share.tokens * comptime![tile.token_bytes()]);
+                copy_box(ring.data(), map, job.first_token, chunk * 4, ring.full_barrier(), 0u32, false);
                 ring.advance();
             }
         }
@@ -185,25 +226,26 @@ fn consume(
     shared: u32,
     weights: &mut Ring,
     activations: &mut Ring,
-    product: &Product,
+    job: &Job,
     share: &Share,
     warp: u32,
     #[comptime] kernel: StreamingKernel,
 ) {
+    let (product, first_token) = (&job.product, job.first_token);
     let (tile, layout, epilogue) = comptime![(kernel.tile, kernel.decoder.layout, kernel.epilogue)];
     let (pieces, chains) = comptime![(tile.pieces as usize, CHAINS)];
     let slice = warp / comptime![tile.row_warps];
     let own_strip = warp % comptime![tile.row_warps] * comptime![tile.warp_strips];
     let own_tile = (slice * comptime![tile.strips()] + own_strip) * comptime![layout.tile_bytes()];
     let inline = comptime![kernel.inline.is_some()];
-    let lines = operand_lines(slice, product.output.m, comptime![tile.pieces], comptime![!inline]);
+    let lines = operand_lines(slice, share.tokens, comptime![tile.pieces], comptime![!inline]);
     let rescale = if comptime![inline] {
         let staging = comptime![kernel.inline.unwrap()];
         let scale = stage_token::<u32>(&product.input, 0u32, activations.data(), shared + STAGING_WORDS, staging);
         sync_first_warps(comptime![tile.warps()]);
         Rescale::of_one(product, scale)
     } else {
-        Rescale::load(product, 0u32, comptime![tile.pieces * PIECE_TOKENS], comptime![kernel.staged])
+        Rescale::load(product, first_token, comptime![tile.pieces * PIECE_TOKENS], comptime![kernel.staged])
     };
 
     for first_strip in range_stepped(share.first_strip, share.end_strip, comptime![tile.strips()]) {
@@ -250,7 +292,7 @@ fn consume(
             if comptime![tile.slices() > 1] {
                 reduction::send(shared, &totals, strip, share.first_chunk + slice, comptime![tile.reduction()]);
             } else if strip < strips {
-                product.output.store(&totals, first_strip + strip, 0u32, epilogue);
+                product.output.store(&totals, first_strip + strip, first_token, epilogue);
             }
         }
         if comptime![tile.slices() > 1] {
@@ -259,7 +301,7 @@ fn consume(
                 &product.output,
                 first_strip,
                 strips,
-                0u32,
+                first_token,
                 comptime![tile.reduction()],
                 epilogue,
             );

@@ -8,6 +8,7 @@ use super::Product;
 use super::epilogue::{Epilogue, PIECE_TOKENS};
 use super::fetcher::{Fetcher, WeightStage};
 use super::fragment::{Decoder, Factors, Quarter, decode, load_factors, load_quarter};
+use super::job::Job;
 use super::reduction::{self, Reduction, block_in_split};
 use super::rescale::Rescale;
 use super::ring::{BARRIER_BYTES, Ring, SECOND_RING_BARRIERS, part_start, publish_barriers};
@@ -19,6 +20,8 @@ use cubecl::prelude::*;
 const NAME: &str = "kukri_tiled";
 const LINE_BYTES: u32 = TensorMap::LINE_BYTES;
 const PRODUCER_REGISTERS: u32 = 32;
+/// Even a lone warpgroup starts with no more, since a trade must gain it some.
+const MOST_STARTING_REGISTERS: u32 = 168;
 
 /// A block's part of the output, and how a cluster's blocks relate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -71,7 +74,7 @@ impl Tile {
         let suffices = |tile: &Tile, spare: u32| {
             needed + spare <= tile.consumer_registers() && self.tokens / 2 + 26 <= tile.registers
         };
-        let most = Tile { registers: self.plain_shape(resident).registers, ..self };
+        let most = Tile { registers: self.plain_shape(resident).registers.min(MOST_STARTING_REGISTERS), ..self };
         let mut fewer = (64..most.registers).step_by(8).map(|registers| Tile { registers, ..self });
         fewer.find(|tile| sparing && suffices(tile, 8)).or(suffices(&most, 0).then_some(most))
     }
@@ -103,7 +106,7 @@ impl Tile {
     }
 
     fn consumer_registers(self) -> u32 {
-        (self.registers * (self.groups() + 1) - PRODUCER_REGISTERS) / self.groups() / 8 * 8
+        ((self.registers * (self.groups() + 1) - PRODUCER_REGISTERS) / self.groups()).min(255) / 8 * 8
     }
 
     fn accumulators(self) -> u32 {
@@ -153,15 +156,16 @@ struct Schedule {
 struct Corner {
     strip: u32,
     strips: u32,
-    token: u32,
+    job: Job,
 }
 
 #[cube]
 impl Schedule {
-    fn new(product: &Product, #[comptime] tile: Tile) -> Schedule {
+    fn new(product: &Product, #[comptime] kernel: TiledKernel) -> Schedule {
+        let tile = comptime![kernel.tile];
         let (cluster, split) = comptime![(tile.cluster(), tile.split)];
         let row_turns = product.row_parts / comptime![tile.sharers];
-        let token_tiles = product.output.m.div_ceil(comptime![tile.tokens]);
+        let token_tiles = product.job_count(comptime![tile.tokens], comptime![kernel.epilogue.listed]);
         let slice = block_in_split(comptime![tile.reduction()]);
         let steps = product.chunks.div_ceil(comptime![tile.slice_groups]);
         Schedule {
@@ -175,7 +179,8 @@ impl Schedule {
         }
     }
 
-    fn corner(&self, turn: u32, product: &Product, #[comptime] tile: Tile) -> Corner {
+    fn corner(&self, turn: u32, product: &Product, #[comptime] kernel: TiledKernel) -> Corner {
+        let tile = comptime![kernel.tile];
         let band_start = turn / self.band_turns * product.band_tiles;
         let width = min(product.band_tiles, self.token_tiles - band_start);
         let in_band = turn % self.band_turns;
@@ -185,7 +190,7 @@ impl Schedule {
         Corner {
             strip,
             strips: first_strip(part + 1, product, tile) - strip,
-            token: (band_start + in_band % width) * comptime![tile.tokens],
+            job: product.job(band_start + in_band % width, comptime![tile.tokens], comptime![kernel.epilogue.listed]),
         }
     }
 }
@@ -219,7 +224,7 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
     activations.initialize(1u32, comptime![warps * tile.sharers]);
     weights.initialize(1u32, warps);
     reduction::initialize(shared, comptime![tile.reduction()]);
-    let schedule = Schedule::new(product, tile);
+    let schedule = Schedule::new(product, kernel);
     publish_barriers();
     if comptime![tile.sharers > 1] {
         cluster_arrive(false);
@@ -233,18 +238,23 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
             if warp == warps {
                 fetch_weights(&weights, codebook, product, &schedule, kernel);
             } else if warp == warps + 1 {
-                fetch_activations(&mut activations, product, &schedule, tile);
+                fetch_activations(&mut activations, product, &schedule, kernel);
             }
         }
     } else {
         claim_registers(comptime![tile.consumer_registers()]);
         for turn in range_stepped(schedule.first_turn, schedule.turns, schedule.turn_step) {
-            let corner = schedule.corner(turn, product, tile);
-            let rescale = Rescale::load(product, corner.token, comptime![tile.tokens], comptime![kernel.staged]);
+            let corner = schedule.corner(turn, product, kernel);
+            let rescale = Rescale::load(
+                &corner.job.product,
+                corner.job.first_token,
+                comptime![tile.tokens],
+                comptime![kernel.staged],
+            );
             // A warpgroup past a narrow part's last strip leaves the tensor cores to the others, unless it has a slice to send.
             if comptime![tile.slices() > 1] || own_strip(warp / 4 * 4, 0u32, tile) < corner.strips {
-                multiply(&mut weights, &mut activations, codebook, product, &schedule, warp, kernel);
-                finish(shared, product, &corner, &rescale, warp, kernel);
+                multiply(&mut weights, &mut activations, codebook, &corner.job.product, &schedule, warp, kernel);
+                finish(shared, &corner, &rescale, warp, kernel);
             } else {
                 stand_by(&mut weights, &mut activations, &schedule, tile);
             }
@@ -259,19 +269,20 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
 
 #[cube]
 fn fetch_weights(ring: &Ring, codebook: u32, product: &Product, schedule: &Schedule, #[comptime] kernel: TiledKernel) {
-    let (tile, stage) = comptime![(kernel.tile, kernel.tile.weight_stage(kernel.decoder.layout))];
+    let stage = comptime![kernel.tile.weight_stage(kernel.decoder.layout)];
     let mut fetcher = Fetcher::new(ring, codebook);
     for turn in range_stepped(schedule.first_turn, schedule.turns, schedule.turn_step) {
-        let corner = schedule.corner(turn, product, tile);
+        let corner = schedule.corner(turn, product, kernel);
         for step in schedule.first_step..schedule.first_step + schedule.steps {
-            fetcher.fetch(product, corner.strip, corner.strips, step * comptime![stage.chunks], stage);
+            fetcher.fetch(&corner.job.product, corner.strip, corner.strips, step * comptime![stage.chunks], stage);
         }
     }
 }
 
 /// Each sharer loads its part of the tokens for all. The copy engine writes zeros past M and K.
 #[cube]
-fn fetch_activations(ring: &mut Ring, product: &Product, schedule: &Schedule, #[comptime] tile: Tile) {
+fn fetch_activations(ring: &mut Ring, product: &Product, schedule: &Schedule, #[comptime] kernel: TiledKernel) {
+    let tile = comptime![kernel.tile];
     let (sharers, boxes) = comptime![(tile.sharers, tile.stage_boxes)];
     let (slices, stages) = comptime![(tile.slice_groups, tile.step_stages())];
     let map = tensor_map_parameter(NAME);
@@ -279,7 +290,7 @@ fn fetch_activations(ring: &mut Ring, product: &Product, schedule: &Schedule, #[
     let mask = comptime![(1u32 << sharers) - 1];
     wait_for_previous_kernel();
     for turn in range_stepped(schedule.first_turn, schedule.turns, schedule.turn_step) {
-        let token = schedule.corner(turn, product, tile).token + own_token;
+        let token = schedule.corner(turn, product, kernel).job.first_token + own_token;
         for stage in 0..schedule.steps * stages {
             let first = (schedule.first_step + stage / stages) * comptime![slices * 4] + stage % stages * boxes;
             ring.wait_until_empty();
@@ -388,16 +399,10 @@ fn multiply(
 }
 
 #[cube]
-fn finish(
-    shared: u32,
-    product: &Product,
-    corner: &Corner,
-    rescale: &Rescale,
-    warp: u32,
-    #[comptime] kernel: TiledKernel,
-) {
+fn finish(shared: u32, corner: &Corner, rescale: &Rescale, warp: u32, #[comptime] kernel: TiledKernel) {
     let (tile, epilogue, reduction) = comptime![(kernel.tile, kernel.epilogue, kernel.tile.reduction())];
     let (slices, row_warps) = comptime![(tile.slice_groups, tile.row_groups * 4)];
+    let (output, token) = (&corner.job.product.output, corner.job.first_token);
     // No warp may still be reading the rings that the pieces overwrite, and their barriers must exist.
     if comptime![tile.split > 1] {
         cluster_arrive(false);
@@ -416,10 +421,10 @@ fn finish(
         if comptime![tile.slices() > 1] {
             reduction::send(shared, &sums, strip, block_in_split(reduction) * slices + warp / row_warps, reduction);
         } else if strip < corner.strips {
-            product.output.store(&sums, corner.strip + strip, corner.token, epilogue);
+            output.store(&sums, corner.strip + strip, token, epilogue);
         }
     }
     if comptime![tile.slices() > 1] {
-        reduction::finish(shared, &product.output, corner.strip, corner.strips, corner.token, reduction, epilogue);
+        reduction::finish(shared, output, corner.strip, corner.strips, token, reduction, epilogue);
     }
 }

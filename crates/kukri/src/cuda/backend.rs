@@ -9,10 +9,11 @@ use crate::backend::{Backend, LinearOperands, Storage};
 use crate::cpu::zeroed;
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use cudarc::driver::sys;
-use kukri_kernels::linear::{Addresses, Call, Kernels, Plan};
+use kukri_kernels::linear::{Addresses, Call, Groups, Kernels, MAX_EXPERTS, Plan};
 use kukri_kernels::{Launch, ceilings};
 use kukri_ops::{LinearOp, LookupOp, QuantizeOp, WeightView};
-use std::{ops::Range, sync::Arc, time::Duration};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::{collections::HashMap, ops::Range, time::Duration};
 
 /// Far more than any L2 holds.
 const CEILING_READ_BYTES: usize = 1 << 30;
@@ -35,6 +36,7 @@ pub(super) fn call(op: &LinearOp, operands: &LinearOperands) -> Call {
         codebook: weight.codebook.address,
         columns: weight.order.as_ref().map(|order| order.address),
         x: address(operands.x),
+        ids: operands.ids.map_or(0, address),
         bias: operands.bias.map_or(0, address),
         residual: operands.residual.map_or(0, address),
         y: address(operands.y),
@@ -45,6 +47,28 @@ pub(super) fn call(op: &LinearOp, operands: &LinearOperands) -> Call {
 impl Cuda {
     pub fn context(&self) -> &'static Context {
         self.queue.stream.context
+    }
+
+    /// # Safety
+    /// `call` describes `operands`.
+    pub unsafe fn multiply(&self, call: Call, operands: &LinearOperands) -> Result<()> {
+        let extent = call.op.weight.matrices();
+        if call.op.ids_offset.is_some() && extent > MAX_EXPERTS {
+            return Err(kukri_ops::Error::TooLarge { what: "the number of experts", extent, limit: MAX_EXPERTS }.into());
+        }
+        // SAFETY: each plan is the planner's own.
+        call.pieces().iter().try_for_each(|piece| unsafe { self.run(piece, &self.plan(piece)?, operands) })
+    }
+
+    pub fn plan(&self, call: &Call) -> Result<Plan> {
+        static PLANS: LazyLock<Mutex<HashMap<(DeviceId, Kernels, Groups), Plan>>> = LazyLock::new(Mutex::default);
+        let Some(groups) = call.groups() else { return Ok(self.context().plan(&call.problem(), self.kernels)?) };
+        let gpu = self.context().gpu(self.kernels)?;
+        Ok(*PLANS.lock().unwrap().entry((self.id(), self.kernels, groups)).or_insert_with(|| {
+            let plan = groups.plan(&gpu);
+            tracing::debug!(target: "kukri", "{groups:?}: {plan:?}");
+            plan
+        }))
     }
 
     /// # Safety
@@ -147,9 +171,8 @@ impl Backend for Cuda {
         if op.weight.raw_offset().is_some() {
             return self.multiply_blocks(op, operands);
         }
-        let call = call(op, operands);
-        // SAFETY: the plan is the planner's own.
-        unsafe { self.run(&call, &self.context().plan(&call.problem(), self.kernels)?, operands) }
+        // SAFETY: the call describes these operands.
+        unsafe { self.multiply(call(op, operands), operands) }
     }
 
     fn synchronize(&self) -> Result<()> {

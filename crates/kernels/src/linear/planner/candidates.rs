@@ -123,7 +123,7 @@ impl Problem {
                 if self.m <= REPRODUCIBLE_TOKENS {
                     self.add_streaming(&mut plans, occupancy, split, gpu);
                 } else {
-                    for tile in self.tiles(occupancy, split) {
+                    for tile in self.tiles(&self.tile_sizes(), occupancy, split) {
                         self.add_tiled(&mut plans, tile, occupancy, gpu);
                     }
                 }
@@ -154,44 +154,72 @@ impl Problem {
                 if tile.warps() > MAX_WARPS || tile.slices() > self.chunks() || !tile.has_registers(self.decoder()) {
                     continue;
                 }
-                // A token that the block stages is one stage, which stays.
-                let token_bytes = self.stages_inline().then(|| self.chunks() * CHUNK_BYTES);
-                let stages = Stages {
-                    fixed_bytes: tile.fixed_bytes(self.layout) + token_bytes.unwrap_or(0),
-                    weight_bytes: tile.weight_stage(self.layout).bytes(),
-                    activation_bytes: if token_bytes.is_some() { 0 } else { tile.activation_stage_bytes(self.m) },
-                    ratio: 1,
-                    fewest_activation_stages: if token_bytes.is_some() { 1 } else { 2 },
-                    // With two pieces there is time to load ahead slowly, which delays the neighbour's activations less.
-                    fewest_flying_stages: if occupancy == Occupancy::Half && pieces > 1 { 1 } else { 2 },
-                    steps: u64::from(strips.div_ceil(tile.strips())) * u64::from(self.chunks().div_ceil(tile.slices())),
-                };
+                let pipeline =
+                    self.streaming_pipeline(tile, occupancy, strips.div_ceil(tile.strips()), self.stages_inline(), gpu);
                 let dealt = |pipeline| Pipeline { blocks: row_parts * split, row_parts, ..pipeline };
-                plans.extend(
-                    stages
-                        .fit(occupancy, self.stages_apart(), gpu)
-                        .map(|pipeline| Plan::Streaming(tile, dealt(pipeline))),
-                );
+                plans.extend(pipeline.map(|pipeline| Plan::Streaming(tile, dealt(pipeline))));
             }
         }
     }
 
-    fn tiles(&self, occupancy: Occupancy, split: u32) -> Vec<Tile> {
-        // The smallest sizes that cover M with each count of tiles, from the fewest to about four times that.
+    /// The rings of a block that makes that many `passes`, if they fit.
+    pub(in crate::linear) fn streaming_pipeline(
+        &self,
+        tile: StreamingTile,
+        occupancy: Occupancy,
+        passes: u32,
+        inline: bool,
+        gpu: &Gpu,
+    ) -> Option<Pipeline> {
+        // A token that the block stages is one stage, which stays.
+        let stages = Stages {
+            fixed_bytes: tile.fixed_bytes(self.layout) + if inline { self.chunks() * CHUNK_BYTES } else { 0 },
+            weight_bytes: tile.weight_stage(self.layout).bytes(),
+            activation_bytes: if inline { 0 } else { tile.activation_stage_bytes(self.m) },
+            ratio: 1,
+            fewest_activation_stages: if inline { 1 } else { 2 },
+            // With two pieces there is time to load ahead slowly, which delays the neighbour's activations less.
+            fewest_flying_stages: if occupancy == Occupancy::Half && tile.pieces > 1 { 1 } else { 2 },
+            steps: u64::from(passes) * u64::from(self.chunks().div_ceil(tile.slices())),
+        };
+        stages.fit(occupancy, self.stages_apart(), gpu)
+    }
+
+    /// The tiles that can take listed jobs of up to `tokens` rows, each with a block for all of the GPU's room.
+    pub(in crate::linear) fn job_tiles(&self, tokens: u32, gpu: &Gpu) -> Vec<(Tile, Pipeline)> {
+        let sizes = &TILE_TOKENS[..(TILE_TOKENS.partition_point(|&size| size < tokens) + 1).min(TILE_TOKENS.len())];
+        let fitted = |occupancy: Occupancy| {
+            let whole = self.tiles(sizes, occupancy, 1).into_iter().filter(|tile| tile.slices() * tile.sharers == 1);
+            whole.filter_map(move |tile| {
+                let pipeline = self.tiled_pipeline(tile, occupancy, 1, gpu)?;
+                Some((tile, Pipeline { blocks: occupancy.clusters(1, gpu), ..pipeline }))
+            })
+        };
+        [Occupancy::Whole, Occupancy::Halves].into_iter().flat_map(fitted).collect()
+    }
+
+    /// The smallest tiles that cover M with each count of them, from the fewest to about four times that.
+    fn tile_sizes(&self) -> Vec<u32> {
         let fewest = self.m.div_ceil(TILE_TOKENS[TILE_TOKENS.len() - 1]);
         let fits = |count: u32| TILE_TOKENS.into_iter().find(|&tokens| tokens >= self.m.div_ceil(count));
         let sizes = TILE_TOKENS.into_iter().filter(|&tokens| {
             let count = self.m.div_ceil(tokens);
             count <= 4 * fewest && fits(count) == Some(tokens)
         });
+        sizes.collect()
+    }
+
+    fn tiles(&self, sizes: &[u32], occupancy: Occupancy, split: u32) -> Vec<Tile> {
         // As (row groups, slabs, slice groups). Half a multiprocessor has the registers for one warpgroup.
         let warpgroups: &[(u32, u32, u32)] = match occupancy {
+            // Two stages of two warpgroups' strips would fill all of shared memory.
+            Occupancy::Whole if self.layout.tile_bytes() > 8 << 10 => &[(1, 1, 1)],
             Occupancy::Whole => &[(2, 1, 1), (2, 2, 1), (3, 1, 1), (4, 1, 1), (1, 1, 2)],
             _ => &[(1, 1, 1)],
         };
         let resident = occupancy.resident();
         let mut tiles = Vec::new();
-        for tokens in sizes {
+        for &tokens in sizes {
             for &(row_groups, slabs, slice_groups) in warpgroups {
                 // A stage of activations is up to 32 KiB for a whole multiprocessor.
                 let stage_boxes = 1 << (256 / resident / slice_groups / tokens).clamp(1, 4).ilog2();
@@ -211,6 +239,22 @@ impl Problem {
         tiles.filter(|tile| !staged || occupancy != Occupancy::Half || spares(tile)).collect()
     }
 
+    /// The rings of a block that takes that many `turns`, if they fit.
+    fn tiled_pipeline(&self, tile: Tile, occupancy: Occupancy, turns: u64, gpu: &Gpu) -> Option<Pipeline> {
+        let stages = Stages {
+            fixed_bytes: BARRIER_BYTES + self.layout.codebook_bytes(),
+            weight_bytes: tile.weight_stage(self.layout).bytes(),
+            activation_bytes: tile.activation_stage_bytes(),
+            ratio: tile.step_stages(),
+            // A stage is released only once the next one is in use.
+            fewest_activation_stages: 3,
+            fewest_flying_stages: 2,
+            steps: turns * u64::from(self.chunks().div_ceil(tile.slices())),
+        };
+        let pipeline = stages.fit(occupancy, self.stages_apart(), gpu);
+        pipeline.filter(|pipeline| BARRIER_BYTES + tile.reduction().shared_bytes() <= pipeline.shared_bytes)
+    }
+
     fn add_tiled(&self, plans: &mut Vec<Plan>, tile: Tile, occupancy: Occupancy, gpu: &Gpu) {
         let (token_tiles, slots) = (self.m.div_ceil(tile.tokens), occupancy.clusters(tile.cluster(), gpu));
         let fewest_row_turns = self.strips().div_ceil(tile.strips() * tile.sharers);
@@ -220,20 +264,7 @@ impl Problem {
         if slots == 0 || (tile.slices() > 1 && !in_one_wave) || (occupancy == Occupancy::Halves && !crowds) {
             return;
         }
-        let stages = Stages {
-            fixed_bytes: BARRIER_BYTES + self.layout.codebook_bytes(),
-            weight_bytes: tile.weight_stage(self.layout).bytes(),
-            activation_bytes: tile.activation_stage_bytes(),
-            ratio: tile.step_stages(),
-            // A stage is released only once the next one is in use.
-            fewest_activation_stages: 3,
-            fewest_flying_stages: 2,
-            steps: turns.div_ceil(slots.into()) * u64::from(self.chunks().div_ceil(tile.slices())),
-        };
-        let Some(pipeline) = stages.fit(occupancy, self.stages_apart(), gpu) else { return };
-        if BARRIER_BYTES + tile.reduction().shared_bytes() > pipeline.shared_bytes {
-            return;
-        }
+        let Some(pipeline) = self.tiled_pipeline(tile, occupancy, turns.div_ceil(slots.into()), gpu) else { return };
         // Each half of L2 keeps its own copy of what every multiprocessor reads.
         let widest_band =
             (u64::from(gpu.l2_bytes / 3) / (u64::from(tile.tokens) * u64::from(self.k) * 2)).max(2) as u32;

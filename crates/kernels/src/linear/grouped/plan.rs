@@ -1,0 +1,151 @@
+//! Which kernel takes a batch's jobs, and how many tokens a job has.
+//!
+//! The host never sees the experts' ids, so it plans for tokens that choose at random.
+
+use crate::linear::epilogue::PIECE_TOKENS;
+use crate::linear::planner::REPRODUCIBLE_TOKENS;
+use crate::linear::{Gpu, Occupancy, Pipeline, Plan, Problem, StreamingTile};
+use crate::packed::STRIP;
+use kukri_ops::Precision;
+
+/// A block stages a token of at most this many values for itself.
+const DIRECT_COLUMNS: u32 = 16384;
+/// With about this many tokens for each expert, few need a second job of the streaming kernel.
+const STREAMING_LOAD: f64 = 10.0;
+/// The warps on a multiprocessor that decode as fast as DRAM delivers.
+const SATURATING_WARPS: u32 = 5;
+const BLOCK_WARPS: u32 = 8;
+/// The most weights of one strip in a stage that leaves room for 16 tokens in half a multiprocessor.
+const SLICED_BYTES: u32 = 18 << 10;
+/// How much wider experts' loads spread than chance alone would make them.
+const SKEW: f64 = 1.5;
+
+/// What the planner is asked about a product of several matrices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Groups {
+    /// Its M counts the rows of all the matrices.
+    pub problem: Problem,
+    pub matrices: u32,
+    /// The experts that each token chooses. Without experts, every matrix has as many rows.
+    pub used: Option<u32>,
+    /// Whether the weights' gain is known only on the device.
+    pub surveyed: bool,
+}
+
+impl Groups {
+    /// The most rows that a matrix has, unless a token chooses it twice.
+    pub fn tokens(&self) -> u32 {
+        self.problem.m / self.used.unwrap_or(self.matrices)
+    }
+
+    /// The most jobs that there can be, in tiles of `tokens`.
+    pub fn most_jobs(&self, tokens: u32) -> u32 {
+        let (rows, matrices) = (self.problem.m, self.matrices);
+        match self.used {
+            Some(_) => rows.min(matrices) + rows.saturating_sub(matrices) / tokens,
+            None => matrices * self.tokens().div_ceil(tokens),
+        }
+    }
+
+    pub fn expected_jobs(&self, tokens: u32) -> u32 {
+        if self.used.is_none() {
+            return self.most_jobs(tokens);
+        }
+        let (load, matrices) = (self.load(), f64::from(self.matrices));
+        let chosen = 1.0 - (1.0 - (load / f64::from(self.tokens())).min(1.0)).powi(self.tokens() as i32);
+        // A logistic curve stands in for the chance that an expert's rows outnumber so many tiles.
+        let exceeds =
+            |tiles: u32| 1.0 / (1.0 + (1.7 * (f64::from(tiles * tokens) + 0.5 - load) / (SKEW * load.sqrt())).exp());
+        let further: f64 = (1..2 + 2 * load as u32 / tokens).map(exceeds).sum();
+        ((matrices * (chosen + further)).round() as u32).clamp(1, self.most_jobs(tokens))
+    }
+
+    /// The mean rows of a matrix.
+    pub fn load(&self) -> f64 {
+        f64::from(self.problem.m) / f64::from(self.matrices)
+    }
+
+    /// Whether each row is a job of its own, with no routing. That pays where few rows share a matrix.
+    pub(super) fn is_direct(&self, plan: &Plan) -> bool {
+        matches!(plan, Plan::Streaming(..)) && self.has_lone_rows()
+    }
+
+    fn has_lone_rows(&self) -> bool {
+        let lone = self.tokens() == 1 || (self.used.is_some() && self.load() <= 0.25);
+        lone && !self.surveyed && self.problem.k <= DIRECT_COLUMNS
+    }
+
+    /// The most rows in one of the plan's jobs.
+    pub(super) fn job_tokens(&self, plan: &Plan) -> u32 {
+        match plan {
+            Plan::Streaming(..) if self.has_lone_rows() => 1,
+            Plan::Streaming(tile, _) => self.tokens().min(tile.pieces * PIECE_TOKENS),
+            Plan::Tiled(tile, _) => tile.tokens,
+            Plan::Multistage(_) => todo!("the multistage kernel's tile of tokens"),
+            Plan::Exact => PIECE_TOKENS,
+        }
+    }
+
+    pub fn plan(&self, gpu: &Gpu) -> Plan {
+        let few = self.tokens() <= REPRODUCIBLE_TOKENS;
+        if self.problem.precision == Precision::Exact {
+            Plan::Exact
+        } else if !gpu.runs_hopper_kernels() {
+            todo!("a multistage plan for listed jobs")
+        } else if few && self.matrices == 1 && self.used.is_none() && self.problem.m > 1 {
+            // Its tokens get the bits that they have in a single product.
+            self.problem.plan(gpu)
+        } else if few || (self.used.is_some() && self.load() <= STREAMING_LOAD) {
+            self.streaming(gpu)
+        } else {
+            self.tiled(gpu)
+        }
+    }
+
+    /// Blocks are small and many, so that the hardware's scheduler spreads whichever jobs there are.
+    fn streaming(&self, gpu: &Gpu) -> Plan {
+        let (strips, direct) = (self.problem.strips(), self.has_lone_rows());
+        // The slices fix the order of a sum, so they are those that a single token needs.
+        let lone_warps = self.used.unwrap_or(self.matrices).saturating_mul(strips);
+        let wanted = (SATURATING_WARPS * gpu.multiprocessors).div_ceil(lone_warps);
+        let slice_warps =
+            wanted.min(self.problem.chunks() / 2).min(SLICED_BYTES / self.problem.layout.tile_bytes()).clamp(1, 4);
+
+        let spills = self.load() + 2.0 * SKEW * self.load().sqrt() > PIECE_TOKENS.into();
+        let m = if direct {
+            1
+        } else {
+            self.tokens().min(if spills || self.used.is_none() { 2 } else { 1 } * PIECE_TOKENS)
+        };
+        let jobs = if direct { self.problem.m } else { self.expected_jobs(m) };
+        let widest = jobs.saturating_mul(strips).div_ceil(2 * gpu.multiprocessors).clamp(1, BLOCK_WARPS / slice_warps);
+        let plans = (1..=widest).rev().filter_map(|widest| {
+            let row_parts = strips.div_ceil(widest);
+            let (pieces, row_warps) = (m.div_ceil(PIECE_TOKENS), strips.div_ceil(row_parts));
+            let tile = StreamingTile { pieces, row_warps, warp_strips: 1, slice_warps, split: 1, resident: 2 };
+            let pipeline = Problem { m, ..self.problem }.streaming_pipeline(tile, Occupancy::Halves, 1, direct, gpu)?;
+            Some(Plan::Streaming(tile, Pipeline { blocks: row_parts, row_parts, ..pipeline }))
+        });
+        { plans }.next().expect("one strip fits every format")
+    }
+
+    /// Persistent blocks take whole tiles in turn. A tile is timed as if the jobs were one tall matrix.
+    fn tiled(&self, gpu: &Gpu) -> Plan {
+        let strips = self.problem.strips();
+        let timed = self.problem.job_tiles(self.tokens(), gpu).into_iter().map(|(tile, pipeline)| {
+            let (jobs, row_parts) = (self.expected_jobs(tile.tokens), strips.div_ceil(tile.strips()));
+            let tall = Problem { m: tile.tokens, n: jobs.saturating_mul(strips * STRIP), ..self.problem };
+            let dealt = |jobs: u32| Pipeline {
+                blocks: pipeline.blocks.min(jobs.saturating_mul(row_parts)),
+                row_parts,
+                ..pipeline
+            };
+            let time = tall.estimate(
+                &Plan::Tiled(tile, Pipeline { row_parts: jobs.saturating_mul(row_parts), ..dealt(jobs) }),
+                gpu,
+            );
+            (time, Plan::Tiled(tile, dealt(self.most_jobs(tile.tokens))))
+        });
+        timed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("the smallest tiles fit every format").1
+    }
+}
