@@ -4,6 +4,9 @@ use crate::source;
 use crate::table::{Cell, Column, Output};
 use anyhow::Result;
 use kukri::formats::checkpoint::{Encoding, StoredTensor, Value};
+use kukri::formats::{Affine, Error, Format, Group, Shift};
+use std::collections::HashSet;
+use std::mem::discriminant;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -24,15 +27,46 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
     }
     let columns: &[Column<StoredTensor>] = &[
         ("tensor", |tensor| Cell::foreign(tensor.name())),
-        ("type", |tensor| Cell::text(tensor.encoding())),
+        ("type", |tensor| type_cell(tensor.encoding())),
         ("shape", |tensor| Cell::shown_as(tensor.shape(), shape_text(tensor.shape()))),
-        ("bytes", |tensor| Cell::integer(tensor.bytes().len())),
+        ("bytes", |tensor| Cell::integer(tensor.stored_len())),
         ("supported", |tensor| {
             let supported = !matches!(tensor.encoding(), Encoding::Unsupported(_));
             Cell::shown_as(supported, if supported { "yes" } else { "no" }.into())
         }),
     ];
-    output.print(columns, &checkpoint.tensors().collect::<Vec<_>>())
+    let tensors: Vec<_> = checkpoint.tensors().collect();
+    output.print(columns, &tensors)?;
+    explain_refusals(&tensors);
+    Ok(())
+}
+
+/// One note for each kind of reason, since a model's layers mostly share theirs.
+fn explain_refusals(tensors: &[StoredTensor]) {
+    let mut kinds = HashSet::new();
+    for error in tensors.iter().filter_map(|tensor| tensor.format().err()) {
+        if matches!(&error, Error::Layer { problem, .. } if kinds.insert(discriminant(problem))) {
+            crate::report("note", error);
+        }
+    }
+}
+
+fn type_cell(encoding: &Encoding) -> Cell {
+    let Encoding::Quantized(Format::Affine(Affine { bits, group, scales, shift })) = *encoding else {
+        return Cell::text(encoding);
+    };
+    let group = match group {
+        Group::Of32 => "32",
+        Group::Of64 => "64",
+        Group::Of128 => "128",
+        Group::Row => "row",
+    };
+    let shift = match shift {
+        Shift::Symmetric => "symmetric",
+        Shift::ZeroPoint => "zero-point",
+        Shift::Bias => "bias",
+    };
+    Cell::text(format!("{encoding} {}-bit g={group} {scales} {shift}", bits as u32))
 }
 
 fn shape_text(shape: &[usize]) -> String {

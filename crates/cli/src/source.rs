@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow, ensure};
 use hf_hub::{HFClientSync, HFResult};
-use kukri::formats::Checkpoint;
+use kukri::formats::checkpoint::{CONFIG_FILES, Checkpoint};
 use std::path::{Path, PathBuf};
 
 pub fn open(source: &Path) -> Result<Checkpoint> {
@@ -36,12 +36,23 @@ impl HubId<'_> {
         (is_name(owner) && is_name(name) && !is_local).then_some(HubId { owner, name, file })
     }
 
+    /// Which of the repository's files to fetch, and which of those to leave. Safetensors need their settings.
+    fn patterns(&self) -> (Vec<String>, Vec<String>) {
+        let Some(file) = self.file else {
+            let wanted = ["*.safetensors", "*.safetensors.index.json"].into_iter().chain(CONFIG_FILES);
+            return (wanted.map(String::from).collect(), vec!["*/*".into()]);
+        };
+        let mut wanted = vec![file.replace("-00001-of-", "-*-of-")];
+        if file.ends_with(".safetensors") {
+            let folder = &file[..file.rfind('/').map_or(0, |slash| slash + 1)];
+            wanted.extend(CONFIG_FILES.map(|name| format!("{folder}{name}")));
+        }
+        (wanted, vec![])
+    }
+
     /// Fills the hub's usual cache and returns the file or folder there. Offline, the cache alone serves.
     fn download(&self) -> HFResult<PathBuf> {
-        let (wanted, unwanted) = match self.file {
-            Some(file) => (vec![file.replace("-00001-of-", "-*-of-")], vec![]),
-            None => (vec!["*.safetensors".into(), "*.safetensors.index.json".into()], vec!["*/*".into()]),
-        };
+        let (wanted, unwanted) = self.patterns();
         let repository = HFClientSync::new()?.model(self.owner, self.name);
         let fetched = repository.snapshot_download().allow_patterns(wanted).ignore_patterns(unwanted).send();
         let cached = || repository.snapshot_download().local_files_only(true).send();
@@ -62,5 +73,13 @@ mod tests {
         for path in ["model", "models/typo.gguf", "a/b/c", "/a/b", "./a", "../a", "my models/a", "src/typo"] {
             assert_eq!(parse(path), None, "{path}");
         }
+    }
+
+    #[test]
+    fn safetensors_come_with_their_settings() {
+        let wanted = |text| HubId::parse(Path::new(text)).unwrap().patterns().0;
+        assert!(wanted("a/b").contains(&"quantize_config.json".into()));
+        assert_eq!(wanted("a/b:q4/m.safetensors")[..2], ["q4/m.safetensors", "q4/config.json"]);
+        assert_eq!(wanted("a/b:m.gguf"), ["m.gguf"]);
     }
 }

@@ -41,6 +41,8 @@ pub enum Error {
     NoTensor(String),
     #[error("tensor {name:?} is {encoding}, which Kukri cannot read: use weights in one of {supported}")]
     Unsupported { name: String, encoding: String, supported: String },
+    #[error("tensor {name:?} {problem}")]
+    Layer { name: String, problem: LayerProblem },
     #[error("tensor {name:?} has shape {shape:?}, not that of a matrix: choose one with two axes")]
     NotAMatrix { name: String, shape: Vec<usize> },
     #[error("tensor {name:?} is already {format}, and weights are never requantized: use it as {format}")]
@@ -81,6 +83,36 @@ pub enum FileProblem {
     EmptyFolder,
     #[error("the folder holds several models, such as {0:?} and {1:?}: give the path of one")]
     SeveralModels(PathBuf, PathBuf),
+}
+
+/// Why a quantized layer of a safetensors checkpoint cannot be read.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+#[non_exhaustive]
+pub enum LayerProblem {
+    #[error(
+        "uses {0}, which Kukri does not read: use a GGUF, GPTQ, AWQ gemm, pack-quantized or MLX affine copy of the model"
+    )]
+    Variant(String),
+    #[error("is quantized, but no file says how: put the model's config.json or quantize_config.json beside it")]
+    NoSettings,
+    #[error("has unusable quantization settings ({0}): correct them, or download them again")]
+    Settings(String),
+    #[error("lacks its `{0}`: open the model's folder, with all its shards")]
+    MissingPart(&'static str),
+    #[error("disagrees with itself or its settings ({0}): download the model and its config.json again")]
+    Mismatch(String),
+    #[error("fits more than one width and group size: give the layer its own, or leave only its own, in config.json")]
+    Ambiguous,
+    #[error(
+        "is symmetric, but read as {format} its zero points are all {zero}, not {mid_range}: correct checkpoint_format (gptq or gptq_v2) in the settings"
+    )]
+    ZeroPoints { format: &'static str, zero: u8, mid_range: u8 },
+}
+
+impl LayerProblem {
+    pub(crate) fn of(&self, name: &str) -> Error {
+        Error::Layer { name: name.to_owned(), problem: self.clone() }
+    }
 }
 
 impl FileProblem {

@@ -12,5 +12,5 @@ mod quantize;
 pub use catalog::{Affine, Bits, Format, Group, Int4, Int4Mode, Shift};
 pub use checkpoint::Checkpoint;
 pub use dtype::DType;
-pub use error::{Error, FileProblem, Result};
+pub use error::{Error, FileProblem, LayerProblem, Result};
 pub use matrix::Matrix;

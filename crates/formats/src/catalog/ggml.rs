@@ -1,4 +1,4 @@
-//! ggml's quantized types.
+//! ggml's quantized types. Their layouts, levels and codebooks are the ggml authors' design.
 
 use super::fields::{bit, f16_at, halved, plain, scaled, stream, unsigned};
 use crate::DType;

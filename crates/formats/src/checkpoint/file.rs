@@ -1,17 +1,34 @@
-//! One mapped file of any container, with every tensor inside its bounds.
+//! Mapped files of any container, with every tensor inside its bounds.
 
+use super::tensor::Source;
 use super::{Encoding, MAX_TENSORS, Metadata, StoredTensor, gguf, safetensors};
 use crate::{FileProblem, Result};
 use memmap2::Mmap;
+use std::collections::HashMap;
 use std::io;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// The files of one model, whose tensors have distinct names. There is at least one.
+#[derive(Debug)]
+pub(super) struct Files {
+    files: Vec<File>,
+    places: HashMap<String, Place>,
+}
+
+/// A tensor's file, and its position there.
+pub(super) type Place = (usize, usize);
+
+/// A tensor's bytes, which keep their file mapped.
+#[derive(Debug)]
+pub(super) struct SharedBytes(Arc<Mmap>, Range<usize>);
 
 #[derive(Debug)]
 pub(super) struct File {
     pub path: PathBuf,
     pub header: Header,
-    bytes: Mmap,
+    bytes: Arc<Mmap>,
 }
 
 #[derive(Debug)]
@@ -34,7 +51,7 @@ impl File {
     pub fn open(path: &Path) -> Result<File> {
         let bytes = map(path).map_err(|error| FileProblem::Unreadable(error).at(path))?;
         let header = read_header(&bytes).map_err(|problem| problem.at(path))?;
-        Ok(File { path: path.to_owned(), header, bytes })
+        Ok(File { path: path.to_owned(), header, bytes: bytes.into() })
     }
 
     /// Opens a file that another file says exists.
@@ -42,13 +59,75 @@ impl File {
         if path.exists() { File::open(path) } else { Err(FileProblem::MissingPart.at(path)) }
     }
 
-    pub fn tensor(&self, index: usize) -> StoredTensor<'_> {
-        let Record { name, shape, encoding, bytes } = &self.header.records[index];
-        StoredTensor { name, shape, encoding, bytes: &self.bytes[bytes.clone()] }
+    pub fn is_gguf(&self) -> bool {
+        self.bytes.starts_with(b"GGUF")
     }
 }
 
-fn map(path: &Path) -> io::Result<Mmap> {
+impl Files {
+    pub fn new(files: Vec<File>) -> Result<Files> {
+        let mut places = HashMap::new();
+        for (file_index, file) in files.iter().enumerate() {
+            for (index, record) in file.header.records.iter().enumerate() {
+                if places.insert(record.name.clone(), (file_index, index)).is_some() {
+                    return Err(FileProblem::DuplicateTensor(record.name.clone()).at(&file.path));
+                }
+            }
+        }
+        Ok(Files { files, places })
+    }
+
+    pub fn all(&self) -> &[File] {
+        &self.files
+    }
+
+    pub fn first(&self) -> &File {
+        &self.files[0]
+    }
+
+    /// Of every tensor, in the order of the files.
+    pub fn places(&self) -> impl Iterator<Item = Place> {
+        let counts = self.files.iter().map(|file| file.header.records.len());
+        counts.enumerate().flat_map(|(file, count)| (0..count).map(move |index| (file, index)))
+    }
+
+    pub fn find(&self, name: &str) -> Option<Place> {
+        self.places.get(name).copied()
+    }
+
+    pub fn record(&self, (file, index): Place) -> &Record {
+        &self.files[file].header.records[index]
+    }
+
+    pub fn tensor(&self, place: Place) -> StoredTensor<'_> {
+        let Record { name, shape, encoding, bytes } = self.record(place);
+        let bytes = &self.files[place.0].bytes[bytes.clone()];
+        StoredTensor { name, shape, encoding, bytes, stored_len: bytes.len(), source: Source::Bytes }
+    }
+
+    pub fn share(&self, place: Place) -> SharedBytes {
+        SharedBytes(self.files[place.0].bytes.clone(), self.record(place).bytes.clone())
+    }
+}
+
+impl Deref for SharedBytes {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.0[self.1.clone()]
+    }
+}
+
+/// JSON as editors and Python write it: after any byte order mark, and perhaps with numbers that JSON lacks.
+pub(super) fn json(bytes: &[u8]) -> serde_json::Result<serde_json::Value> {
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    // No setting that we read is infinite, so any number will do.
+    let finite = || text.replace("Infinity", "0").replace("NaN", "0");
+    serde_json::from_str(&text).or_else(|error| serde_json::from_str(&finite()).map_err(|_| error))
+}
+
+pub(super) fn map(path: &Path) -> io::Result<Mmap> {
     // Opening a named pipe would wait for a writer.
     if !path.metadata()?.is_file() {
         return Err(io::Error::other("not a regular file"));

@@ -1,6 +1,7 @@
 //! Which files of a folder make up its model.
 
-use super::{file::File, splits};
+use super::file::{self, File};
+use super::splits;
 use crate::{FileProblem, Result};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -41,9 +42,8 @@ fn only(folder: &Path, mut models: BTreeSet<PathBuf>) -> Result<Option<PathBuf>>
 }
 
 fn shards_of(index: &Path) -> Result<BTreeSet<PathBuf>, FileProblem> {
-    let text = fs::read_to_string(index).map_err(FileProblem::Unreadable)?;
-    let json: serde_json::Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| FileProblem::Damaged(error.to_string()))?;
+    let bytes = file::map(index).map_err(FileProblem::Unreadable)?;
+    let json = file::json(&bytes).map_err(|error| FileProblem::Damaged(error.to_string()))?;
     let map = json["weight_map"].as_object().filter(|map| !map.is_empty());
     let map = map.ok_or_else(|| FileProblem::Damaged("it has no weight_map".into()))?;
     let shard = |name: &serde_json::Value| match name.as_str() {

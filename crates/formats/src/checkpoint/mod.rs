@@ -7,18 +7,22 @@ mod file;
 mod folder;
 mod ggml_types;
 mod gguf;
+mod layers;
 mod safetensors;
 mod splits;
 mod tensor;
 mod value;
 
+pub use layers::CONFIG_FILES;
 pub use tensor::{Encoding, StoredTensor};
 pub use value::Value;
 
-use crate::{Error, FileProblem, Result};
-use file::File;
+use crate::{Error, Result};
+use file::{Files, Place};
+use layers::Found;
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
+use tensor::Source;
 
 /// The most tensors in one file.
 pub const MAX_TENSORS: usize = 1 << 20;
@@ -34,46 +38,74 @@ pub type Metadata = BTreeMap<String, Value>;
 /// The tensors and metadata of one model, which may span several files.
 #[derive(Debug)]
 pub struct Checkpoint {
-    files: Vec<File>,
-    /// Each tensor's file, and its position there.
-    places: HashMap<String, (usize, usize)>,
+    files: Files,
+    layers: Vec<Found>,
+    /// The index of the layer that has a name, and of the one that a stored tensor belongs to.
+    layer_named: HashMap<String, usize>,
+    layer_at: HashMap<Place, usize>,
 }
 
 impl Checkpoint {
     /// Opens a GGUF file with its other splits, a safetensors file, or a folder that holds one model.
     ///
-    /// Only headers are read. The files must not change while the checkpoint is open.
+    /// No weight is read: only headers, and the settings, zero points and group indices of quantized layers.
+    /// The files must not change while the checkpoint is open.
     pub fn open(path: impl AsRef<Path>) -> Result<Checkpoint> {
         let path = path.as_ref();
-        let files = if path.is_dir() { folder::open(path)? } else { splits::open(path)? };
-        let mut places = HashMap::new();
-        for (file_index, file) in files.iter().enumerate() {
-            for (index, record) in file.header.records.iter().enumerate() {
-                if places.insert(record.name.clone(), (file_index, index)).is_some() {
-                    return Err(FileProblem::DuplicateTensor(record.name.clone()).at(&file.path));
-                }
-            }
+        let files = Files::new(if path.is_dir() { folder::open(path)? } else { splits::open(path)? })?;
+        let layers = if files.first().is_gguf() { Vec::new() } else { layers::find(&files) };
+        let (mut layer_named, mut layer_at) = (HashMap::new(), HashMap::new());
+        for (index, found) in layers.iter().enumerate() {
+            layer_named.insert(found.name.clone(), index);
+            layer_at.extend(found.parts.iter().chain([&found.place]).map(|&place| (place, index)));
         }
-        Ok(Checkpoint { files, places })
+        Ok(Checkpoint { files, layers, layer_named, layer_at })
     }
 
     /// The files, in order; there is at least one.
     pub fn paths(&self) -> impl ExactSizeIterator<Item = &Path> {
-        self.files.iter().map(|file| file.path.as_path())
+        self.files.all().iter().map(|file| file.path.as_path())
     }
 
     /// The metadata of the first file, where a model's keys are.
     pub fn metadata(&self) -> &Metadata {
-        &self.files[0].header.metadata
+        &self.files.first().header.metadata
     }
 
-    /// Every tensor, in the order of the files.
+    /// Every tensor, in the order of the files. A quantized layer that Kukri reads is one tensor, `LAYER.weight`.
     pub fn tensors(&self) -> impl Iterator<Item = StoredTensor<'_>> {
-        self.files.iter().flat_map(|file| (0..file.header.records.len()).map(|index| file.tensor(index)))
+        self.files.places().filter_map(|place| match self.layer_at.get(&place).map(|&index| &self.layers[index]) {
+            Some(found) => (found.place == place).then(|| self.layer(found)),
+            None => Some(self.files.tensor(place)),
+        })
     }
 
+    /// Any tensor that [`Checkpoint::tensors`] lists, or a part of a quantized layer by its name in the file.
     pub fn tensor(&self, name: &str) -> Result<StoredTensor<'_>> {
-        let &(file, index) = self.places.get(name).ok_or_else(|| Error::NoTensor(name.to_owned()))?;
-        Ok(self.files[file].tensor(index))
+        let named = self.layer_named.get(name).map(|&index| &self.layers[index]);
+        let Some(place) = self.files.find(name) else {
+            let found = named.ok_or_else(|| Error::NoTensor(name.to_owned()))?;
+            return found.layer.as_ref().map(|_| self.layer(found)).map_err(|problem| problem.of(name));
+        };
+        let listed = self.layer_at.get(&place).map(|&index| self.layer(&self.layers[index]));
+        Ok(listed.filter(|tensor| tensor.name == name).unwrap_or_else(|| self.files.tensor(place)))
+    }
+
+    /// A refused layer shows as its tensor of codes.
+    fn layer<'a>(&'a self, found: &'a Found) -> StoredTensor<'a> {
+        let codes = StoredTensor { encoding: &found.encoding, ..self.files.tensor(found.place) };
+        match &found.layer {
+            Ok(layer) => {
+                let stored_len = found.parts.iter().map(|&place| self.files.record(place).bytes.len()).sum();
+                StoredTensor {
+                    name: &found.name,
+                    shape: &layer.shape,
+                    stored_len,
+                    source: Source::Layer(layer),
+                    ..codes
+                }
+            }
+            Err(problem) => StoredTensor { source: Source::Refused(problem), ..codes },
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! A tensor in a checkpoint, and its way to a [`Matrix`].
 
-use crate::{DType, Error, Format, Matrix, Result, names};
+use super::layers::Layer;
+use crate::{DType, Error, Format, LayerProblem, Matrix, Result, names};
 use std::fmt;
 
 /// How a tensor's values are stored.
@@ -20,6 +21,16 @@ pub struct StoredTensor<'a> {
     pub(super) shape: &'a [usize],
     pub(super) encoding: &'a Encoding,
     pub(super) bytes: &'a [u8],
+    pub(super) stored_len: usize,
+    pub(super) source: Source<'a>,
+}
+
+/// Where a tensor's values come from.
+#[derive(Clone, Copy)]
+pub(super) enum Source<'a> {
+    Bytes,
+    Layer(&'a Layer),
+    Refused(&'a LayerProblem),
 }
 
 impl From<Format> for Encoding {
@@ -45,12 +56,32 @@ impl<'a> StoredTensor<'a> {
         self.encoding
     }
 
+    /// As the file holds them. Of a layer that is stored as several tensors, these are the packed codes alone.
     pub fn bytes(&self) -> &'a [u8] {
         self.bytes
     }
 
-    /// A tensor of two axes as it is stored, without a copy.
+    /// The bytes that the tensor takes in its files, with all of a layer's parts.
+    pub fn stored_len(&self) -> usize {
+        self.stored_len
+    }
+
+    /// The format that [`StoredTensor::matrix`] gives, or why the tensor cannot be read.
+    pub fn format(&self) -> Result<Format> {
+        match (self.source, self.encoding) {
+            (Source::Refused(problem), _) => Err(problem.of(self.name)),
+            (_, Encoding::Dense(dtype)) => Ok(Format::Dense(*dtype)),
+            (_, Encoding::Quantized(format)) => Ok(*format),
+            (_, Encoding::Unsupported(encoding)) => {
+                let supported = [names::list(Format::GGML), names::list(DType::ALL)].join(", ");
+                Err(Error::Unsupported { name: self.name.to_owned(), encoding: encoding.clone(), supported })
+            }
+        }
+    }
+
+    /// A tensor of two axes as it is stored, without a copy. A layer of several tensors is converted, on each call.
     pub fn matrix(&self) -> Result<Matrix<'a>> {
+        self.format()?;
         self.matrix_shape()?;
         self.all_rows()
     }
@@ -85,19 +116,11 @@ impl<'a> StoredTensor<'a> {
     }
 
     fn all_rows(&self) -> Result<Matrix<'a>> {
+        if let Source::Layer(layer) = self.source {
+            return layer.convert();
+        }
         let (format, columns) = (self.format()?, self.shape.last().copied().unwrap_or(1));
         Matrix::new(format, self.bytes.len() / format.row_bytes(columns)?, columns, self.bytes)
-    }
-
-    fn format(&self) -> Result<Format> {
-        match self.encoding {
-            Encoding::Dense(dtype) => Ok(Format::Dense(*dtype)),
-            Encoding::Quantized(format) => Ok(*format),
-            Encoding::Unsupported(encoding) => {
-                let supported = [names::list(Format::GGML), names::list(DType::ALL)].join(", ");
-                Err(Error::Unsupported { name: self.name.to_owned(), encoding: encoding.clone(), supported })
-            }
-        }
     }
 
     fn not_a_matrix(&self) -> Error {

@@ -2,6 +2,7 @@
 
 mod damage;
 mod gguf;
+mod layers;
 mod quantize;
 mod safetensors;
 mod values;
@@ -22,6 +23,12 @@ fn real_weights(name: &str) -> PathBuf {
 /// NaN has no fixed bits, so all its forms count as one.
 fn bits(values: &[f32]) -> Vec<u32> {
     values.iter().map(|value| if value.is_nan() { 0x7fc0_0000 } else { value.to_bits() }).collect()
+}
+
+/// FNV-1a over the words.
+fn digest(values: &[f32]) -> u64 {
+    let step = |digest: u64, word: u32| (digest ^ u64::from(word)).wrapping_mul(0x100_0000_01b3);
+    bits(values).into_iter().fold(0xcbf2_9ce4_8422_2325, step)
 }
 
 fn seeded(cases: u32) -> Config {

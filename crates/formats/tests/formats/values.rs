@@ -1,6 +1,6 @@
 //! Dequantization and the quantizers, bit for bit against ggml, `gguf` and NumPy.
 
-use crate::{bits, fixture, real_weights};
+use crate::{bits, digest, fixture, real_weights};
 use kukri_formats::checkpoint::{Encoding, Value};
 use kukri_formats::description::{FloatKind, Integer, Meaning};
 use kukri_formats::{Checkpoint, Format, Group, Int4, Matrix, Result};
@@ -19,12 +19,6 @@ fn noise(format: Format) -> Result<Matrix<'static>> {
         (state >> 56) as u8
     });
     Matrix::new(format, BLOCKS, description.block_len as usize, bytes.collect::<Vec<_>>())
-}
-
-/// FNV-1a over the words.
-fn digest(values: &[f32]) -> u64 {
-    let step = |digest: u64, word: u32| (digest ^ u64::from(word)).wrapping_mul(0x100_0000_01b3);
-    bits(values).into_iter().fold(0xcbf2_9ce4_8422_2325, step)
 }
 
 #[test]
