@@ -101,7 +101,7 @@ pub enum LayerProblem {
     MissingPart(&'static str),
     #[error("disagrees with itself or its settings ({0}): download the model and its config.json again")]
     Mismatch(String),
-    #[error("fits more than one width and group size: give the layer its own, or leave only its own, in config.json")]
+    #[error("fits more than one width and group size: make config.json name only the right ones for it")]
     Ambiguous,
     #[error(
         "is symmetric, but read as {format} its zero points are all {zero}, not {mid_range}: correct checkpoint_format (gptq or gptq_v2) in the settings"

@@ -19,13 +19,14 @@ impl<'a> Mlx<'a> {
 
     /// The bits and the group length of a layer that the defaults do not fit and that has no entry of its own.
     ///
-    /// The shapes give only their product. Where that leaves a choice, K must be one of the model's sizes.
-    fn infer(&self, words: usize, group_count: usize) -> Result<Option<(usize, usize)>> {
+    /// The shapes give only their product. Where that leaves a choice, two things must agree: the layer has the usual
+    /// group length, and no other choice makes K one of the model's sizes.
+    fn infer(&self, usual_len: usize, words: usize, group_count: usize) -> Result<Option<(usize, usize)>> {
         let all = [1, 2, 3, 4, 5, 6, 8].into_iter().flat_map(|bits| [32, 64, 128].map(|len| (bits, len)));
         let fitting = all.filter(|&scheme| fits(scheme, words, group_count));
         only(fitting.clone()).or_else(|_| {
             let known = only(fitting.filter(|(_, len)| self.sizes.contains(&(len * group_count))))?;
-            known.map(Some).ok_or(LayerProblem::Ambiguous)
+            known.filter(|&(_, len)| len == usual_len).map(Some).ok_or(LayerProblem::Ambiguous)
         })
     }
 }
@@ -38,6 +39,7 @@ impl Reader for Mlx<'_> {
     fn read(&self, parts: &mut Parts) -> Result<Layer> {
         let entry = self.settings.get(&[parts.stem]);
         let settings = self.settings.overridden_by(entry);
+        settings.expect("MLX", &["mode"], &["affine", "mxfp4", "nvfp4", "mxfp8"])?;
         // Only the affine mode has biases, and a model in another mode may have some affine layers.
         let mode = settings.expect("MLX", &["mode"], &["affine"]);
         if !parts.has("biases") {
@@ -47,7 +49,7 @@ impl Reader for Mlx<'_> {
         let ([rows, words], [_, group_count]) = (parts.sides("weight")?, parts.sides("scales")?);
         let mut scheme = (settings.bits()?, settings.group_len()?);
         if !entry.is_object() && (mode.is_err() || !fits(scheme, words, group_count)) {
-            scheme = self.infer(words, group_count)?.unwrap_or(scheme);
+            scheme = self.infer(scheme.1, words, group_count)?.unwrap_or(scheme);
         }
         if !fits(scheme, words, group_count) {
             let (bits, len) = scheme;

@@ -53,6 +53,7 @@ fn variants_are_named() {
         let layer = if name == "awq" { "two_tiles" } else { "bits4" };
         assert_refused(Model::load(name).with(path, value).read(layer), &[phrase, NOT_READ]);
     }
+    assert_refused(Model::load("mlx").with("mode", "other").read("default"), &["mode \"other\""]);
     let one_bit = Model::load("mlx").with("bits2", json!({"bits": 1, "group_size": 64}));
     assert_refused(one_bit.read("bits2"), &["1-bit MLX"]);
 

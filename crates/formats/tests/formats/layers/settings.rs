@@ -66,9 +66,12 @@ fn missing_or_unusable_settings_refuse_only_the_quantized_layers() -> Result<()>
 #[test]
 fn an_mlx_layer_without_its_entry_is_told_by_its_shapes_and_the_models_sizes() -> Result<()> {
     let model = Model::load("mlx");
-    for layer in ["bits2", "bits3", "bits4", "bits5", "bits6", "bits8"] {
+    for layer in ["bits3", "bits5", "bits8"] {
         assert_eq!(model.clone().with(layer, ()).read(layer)?, model.read(layer)?, "{layer}");
     }
+    assert_refused(model.clone().with("bits6", ()).read("bits6"), &["more than one width"]);
+    // The defaults are then no guide, and only the wrong choice of K is one of the model's sizes.
+    assert_refused(model.clone().with("mode", "mxfp4").read("experts"), &["more than one width"]);
     // 8 bits in groups of 64, or 4 in groups of 128.
     let mut model = model.with("bits8", ());
     model.config["intermediate_size"] = 256.into();
