@@ -22,7 +22,9 @@ fn main() -> Result<()> {
             converting = converting.min(start.elapsed());
         }
         let rate = weights as f64 / converting.as_secs_f64() / 1e9;
-        println!("{path}: opens in {opening:.1?}, converts {weights} weights in {converting:.0?}, {rate:.2} G a second");
+        println!(
+            "{path}: opens in {opening:.1?}, converts {weights} weights in {converting:.0?}, {rate:.2} G a second"
+        );
     }
     Ok(())
 }
