@@ -61,6 +61,14 @@ pub fn shuffle(word: u32, from: u32, #[comptime] width: u32) -> u32 {
     r(out)
 }
 
+/// A constant that the assembler cannot see through, and so keeps in a register rather than move into one for each use.
+#[cube]
+pub fn pinned(constant: u32) -> u32 {
+    let out: u32;
+    gpu_asm!("{{ .reg .b32 zero; mov.u32 zero, %tid.y; add.u32 {}, zero, {}; }}", out(_) out, in(_) r(constant), options(pure, nomem));
+    r(out)
+}
+
 /// True in one lane of a converged warp.
 #[cube]
 pub fn elect() -> bool {

@@ -55,3 +55,9 @@ pub fn select_bytes(low: u32, high: u32, selectors: u32, #[comptime] target: Tar
     }
     result
 }
+
+/// A constant for the first operand of [`select_bytes`], which must be in a register.
+#[cube]
+pub fn pinned(constant: u32, #[comptime] target: Target) -> u32 {
+    if comptime![target == Target::Cuda] { ptx::pinned(constant) } else { constant }
+}

@@ -165,12 +165,8 @@ fn quantized_pair(quarter: &Quarter, #[comptime] pair: u32, #[comptime] decoder:
     };
     let (scale, widening) = (splat(scales, row), comptime![decoder.widening(pair)]);
     if comptime![decoder.is_signed()] {
-        let signs = sign_pair(header, index, pair, layout);
-        if comptime![decoder.is_single_step()] {
-            mul_pairs(masked, scale ^ signs, half)
-        } else {
-            mul_pairs(mul_pairs(masked, signs | widening, half), scale, half)
-        }
+        let magnitudes = if comptime![decoder.is_single_step()] { masked } else { mul_pairs(masked, widening, half) };
+        mul_pairs(magnitudes, scale ^ sign_pair(header, index, pair, layout), half)
     } else if comptime![decoder.is_single_step()] {
         fma_pairs(masked, scale, splat(mul_pairs(scales, comptime![decoder.negated_centres()], half), row), half)
     } else if comptime![description.offset.is_some()] {

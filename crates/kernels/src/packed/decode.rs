@@ -1,7 +1,7 @@
 //! From a tile's words to codes, scales and offsets: the decoders that every backend shares.
 
 use super::{Field, Layout, Stream};
-use crate::target::{Target, select_bytes, widen};
+use crate::target::{Target, pinned, select_bytes, widen};
 use cubecl::prelude::*;
 use kukri_formats::DType;
 use kukri_formats::description::{FloatKind, Integer, Meaning};
@@ -177,8 +177,8 @@ pub fn level_quad(
 ) -> u32 {
     let (word, shift) = (codes[comptime![quad as usize / 2]], comptime![quad % 2 * 16]);
     let [a, b, c, d] = comptime![[0, 4, 8, 12].map(|first| layout.level_bytes(first))];
-    let first = select_bytes(a.runtime(), b.runtime(), word >> shift, target);
-    let last = select_bytes(c.runtime(), d.runtime(), (word ^ 0x8888_8888u32) >> shift, target);
+    let first = select_bytes(pinned(a, target), b.runtime(), word >> shift, target);
+    let last = select_bytes(pinned(c, target), d.runtime(), (word ^ 0x8888_8888u32) >> shift, target);
     if comptime![layout.first_levels_are_negative()] {
         0x8080_8080u32 + last - first
     } else {
