@@ -24,16 +24,20 @@ pub const LEVELS: [i8; 16] = match Format::IQ4_NL.description().meaning {
     _ => unreachable!(),
 };
 
-/// The first cell that is nearer to the level of `code` than to the one before.
+/// The first cell whose nearest level is that of `code`; for the code after the last, the end of the table.
 pub const fn first_cell(code: usize) -> usize {
-    (CELLS as isize / 2 + LEVELS[code - 1] as isize + LEVELS[code] as isize) as usize
+    match code {
+        0 => 0,
+        16 => CELLS,
+        _ => (CELLS as isize / 2 + LEVELS[code - 1] as isize + LEVELS[code] as isize) as usize,
+    }
 }
 
 /// Each cell's code and level.
 const TABLE: [(u8, i8); CELLS] = {
     let (mut table, mut cell, mut code) = ([(0, 0); CELLS], 0, 0);
     while cell < CELLS {
-        code += (code < 15 && cell == first_cell(code + 1)) as usize;
+        code += (cell == first_cell(code + 1)) as usize;
         table[cell] = (code as u8, LEVELS[code]);
         cell += 1;
     }

@@ -1,7 +1,7 @@
 //! From floats, or from a user's own codes, to a format's bytes.
 //!
 //! A rule chooses the numbers of one span: the weights that share their floats, which are a block or a whole row.
-//! Rules read their ranges from the description, and [`write`] puts the numbers where the description says.
+//! Rules read their ranges from the description, and one writer puts the numbers where the description says.
 
 mod lanes;
 mod legacy;
