@@ -26,7 +26,7 @@ fn read_bandwidth<S: Simd>(simd: S, turn: &Turn) -> Result<f64> {
         vectorized!(simd, {
             let mut folded = simd.splat_int(0);
             for line @ [a, b] in words.as_chunks().0 {
-                prefetch_beyond(simd, line);
+                prefetch_beyond(simd, line.as_ptr(), line.len());
                 folded = simd.xor(folded, simd.xor(simd.ints(a), simd.ints(b)));
             }
             black_box(folded);
@@ -45,7 +45,7 @@ fn int8_rate<S: Simd>(simd: S, turn: &Turn) -> f64 {
             let (codes, mut folded) = (black_box([simd.splat_int(1); QUADS]), simd.splat_int(0));
             for _ in 0..PASSES {
                 for x in black_box(&x) {
-                    folded = simd.xor(folded, simd.dot::<4>(&codes, x));
+                    folded = simd.xor(folded, simd.dot(4, &codes, x));
                 }
             }
             black_box(folded);

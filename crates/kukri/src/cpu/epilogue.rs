@@ -4,7 +4,7 @@ use super::memory::{Buffer, Grid};
 use super::pool::Turn;
 use crate::Activation;
 use crate::backend::{LinearOperands, Storage};
-use kukri_ops::{LinearOp, View2};
+use kukri_ops::{Axis, LinearOp, View2};
 
 /// The most outputs of a token that one call finishes.
 pub const MAX_OUTPUTS: usize = 64;
@@ -31,23 +31,32 @@ impl<'a> Epilogue<'a> {
     ///
     /// # Safety
     /// No other thread may finish the same outputs of this token.
-    pub unsafe fn finish(&self, token: usize, first_output: usize, sums: &mut [f32]) {
+    pub unsafe fn finish(&self, token: &Axis, bias_row: usize, first_output: usize, sums: &mut [f32]) {
         let add = |grid: &Grid, row, sums: &mut [f32]| {
             let terms = &mut [0.0; MAX_OUTPUTS][..sums.len()];
             grid.read(row, first_output, terms);
             sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += *term);
         };
         if let Some(bias) = &self.bias {
-            add(bias, 0, sums);
+            add(bias, bias.row(bias_row), sums);
         }
         if let Some(activation) = self.activation {
             activate(activation, sums);
         }
         if let Some(residual) = &self.residual {
-            add(residual, token, sums);
+            add(residual, token.residual, sums);
         }
         // SAFETY: validation leaves each element of Y overlapping nothing but its own residual, which was read above.
-        unsafe { self.y.write(token, first_output, sums) }
+        unsafe { self.y.write(token.y, first_output, sums) }
+    }
+
+    /// Writes zeros to all of one token's outputs.
+    ///
+    /// # Safety
+    /// No other thread may write to this token.
+    pub unsafe fn clear(&self, token: &Axis) {
+        // SAFETY: validation leaves the tokens of Y apart.
+        unsafe { self.y.clear(token.y) }
     }
 }
 

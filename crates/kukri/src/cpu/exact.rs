@@ -1,63 +1,69 @@
-//! The product in true f32, and dequantization.
+//! Exact weights, a chunk at a time, and the product with them in true f32.
 
-use super::decode::for_each_chunk;
-use super::layout::CHUNK;
-use super::packed::Panel;
-use super::simd::{LANES, Lanes, Simd};
+use super::codes::Codes;
+use super::decode::{Panel, ZeroPoints, for_each_chunk};
+use super::layout::{CHUNK, QUADS};
+use super::simd::{Lanes, Simd};
 
-/// Takes the first column of a chunk, and its values row by row.
-pub type ChunkWriter<'a> = dyn FnMut(usize, &[[f32; CHUNK]; LANES]) + 'a;
+/// The weights of each column of a chunk.
+pub type Expanded = [Lanes; CHUNK];
 
 /// Independent sums within a chunk, to cover the latency of a multiply-add.
 const CHAINS: usize = 4;
 
-/// Adds the panel's product with each token to `sums`. `x` holds every token's first chunk, then their second...
+/// Calls `visit` on each chunk from left to right.
 #[inline(always)]
-pub fn multiply<S: Simd, const BITS: usize, const GROUPS: usize>(
+pub fn expand<S: Simd, C: Codes, const GROUPS: usize>(
     simd: S,
+    codes: &C,
     panel: Panel,
-    x: &[[f32; CHUNK]],
-    sums: &mut [Lanes],
+    visit: &mut dyn FnMut(&Expanded),
 ) {
-    // Kahan's summation across chunks keeps the error from growing with K.
-    let mut compensations = vec![Lanes::default(); sums.len()];
-    let mut x = x.chunks_exact(sums.len());
-    for_each_chunk::<S, BITS, GROUPS>(
+    // Flipping a signed byte's top bit adds 128 to it.
+    let sign = if C::BITS == 8 { 0x80 } else { 0 };
+    let mut weights = [Lanes::default(); CHUNK];
+    for_each_chunk::<S, C, GROUPS>(
         simd,
+        codes,
         panel,
+        ZeroPoints::Kept,
         #[inline(always)]
         |chunk| {
-            let weights = chunk.dequantize(simd, panel.layout.code_zero);
-            let totals = sums.iter_mut().zip(&mut compensations);
-            for (x, (sum, compensation)) in x.next().expect("x has K columns").iter().zip(totals) {
-                let mut chains = [simd.load(compensation), simd.splat(0.0), simd.splat(0.0), simd.splat(0.0)];
-                for (weights, x) in weights.as_chunks::<CHAINS>().0.iter().zip(x.as_chunks::<CHAINS>().0) {
-                    for chain in 0..CHAINS {
-                        chains[chain] = simd.mul_add(weights[chain], simd.splat(x[chain]), chains[chain]);
-                    }
+            for (quad, weights) in weights.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+                let group = quad * GROUPS / QUADS;
+                let bytes = simd.xor(chunk.codes[quad], simd.splat_int(sign * 0x0101_0101));
+                let zero = simd.add(chunk.zeros[group], simd.splat(sign as f32));
+                for (byte, weight) in weights.iter_mut().enumerate() {
+                    let code = simd.to_floats(simd.and(simd.shift_right(bytes, 8 * byte as u32), simd.splat_int(0xff)));
+                    // Rounded twice, as the formats' own libraries do.
+                    *weight =
+                        simd.store(simd.add(simd.mul(simd.sub(code, zero), chunk.scales[group]), chunk.offsets[group]));
                 }
-                let term = simd.add(simd.add(chains[0], chains[1]), simd.add(chains[2], chains[3]));
-                let total = simd.add(simd.load(sum), term);
-                *compensation = simd.store(simd.sub(term, simd.sub(total, simd.load(sum))));
-                *sum = simd.store(total);
             }
+            visit(&weights);
         },
     );
 }
 
+/// Adds a chunk's product with each token to `sums`. Kahan's `compensations` keep the error from growing with K.
 #[inline(always)]
-pub fn dequantize<S: Simd, const BITS: usize, const GROUPS: usize>(simd: S, panel: Panel, write: &mut ChunkWriter) {
-    let (mut first_column, mut rows) = (0, [[0.0; CHUNK]; LANES]);
-    for_each_chunk::<S, BITS, GROUPS>(
-        simd,
-        panel,
-        #[inline(always)]
-        |chunk| {
-            for (column, &weights) in chunk.dequantize(simd, panel.layout.code_zero).iter().enumerate() {
-                rows.iter_mut().zip(simd.store(weights).0).for_each(|(row, weight)| row[column] = weight);
+pub fn accumulate<S: Simd>(
+    simd: S,
+    weights: &Expanded,
+    x: &[[f32; CHUNK]],
+    sums: &mut [Lanes],
+    compensations: &mut [Lanes],
+) {
+    for (x, (sum, compensation)) in x.iter().zip(sums.iter_mut().zip(compensations)) {
+        let mut chains = [simd.load(compensation), simd.splat(0.0), simd.splat(0.0), simd.splat(0.0)];
+        for (weights, x) in weights.as_chunks::<CHAINS>().0.iter().zip(x.as_chunks::<CHAINS>().0) {
+            for chain in 0..CHAINS {
+                chains[chain] = simd.mul_add(simd.load(&weights[chain]), simd.splat(x[chain]), chains[chain]);
             }
-            write(first_column, &rows);
-            first_column += CHUNK;
-        },
-    );
+        }
+        let term = simd.add(simd.add(chains[0], chains[1]), simd.add(chains[2], chains[3]));
+        let total = simd.add(simd.load(sum), term);
+        *compensation = simd.store(simd.sub(term, simd.sub(total, simd.load(sum))));
+        *sum = simd.store(total);
+    }
 }

@@ -7,9 +7,9 @@
 //! first term meets rounded activations; `middle` multiplies their true sum. So weights that lean to one side, as an
 //! offset lets them, do not turn the activations' rounding into an error that all outputs share.
 
-use super::decode::{Chunk, for_each_chunk};
-use super::layout::{CHUNK, Layout, MAX_GROUPS_PER_CHUNK, QUADS};
-use super::packed::Panel;
+use super::codes::Codes;
+use super::decode::{Chunk, Panel, ZeroPoints, for_each_chunk};
+use super::layout::{CHUNK, MAX_GROUPS_PER_CHUNK, QUADS};
 use super::simd::{Lanes, Quad, Simd};
 use bytemuck::{Pod, Zeroable};
 
@@ -30,13 +30,33 @@ unsafe impl Pod for Quantized {}
 // SAFETY: as above.
 unsafe impl Zeroable for Quantized {}
 
-/// What to flip in each code, and so to take from its value, since [`Simd::dot`] takes whole bytes as signed.
-fn sign_bit(code_bits: usize) -> u32 {
-    if code_bits == 8 { 0x80 } else { 0 }
+/// What activations must know of the weights that they will meet.
+#[derive(Clone, Copy)]
+pub struct Rounding {
+    /// In a chunk.
+    pub groups: usize,
+    pub pivot: i32,
+}
+
+/// See [`super::kernels::Common::quantize`].
+#[inline(always)]
+pub fn quantize_token<const GROUPS: usize>(
+    pivot: i32,
+    values: &[[f32; CHUNK]],
+    out: &mut [Quantized],
+    stride: usize,
+    refine: bool,
+) {
+    for (index, values) in values.iter().enumerate() {
+        out[index * stride] = quantize::<GROUPS>(pivot, values);
+        if refine {
+            out[index * stride + 1] = remainder::<GROUPS>(pivot, values, &out[index * stride]);
+        }
+    }
 }
 
 #[inline(always)]
-pub fn quantize<const GROUPS: usize>(layout: &Layout, values: &[f32; CHUNK]) -> Quantized {
+fn quantize<const GROUPS: usize>(pivot: i32, values: &[f32; CHUNK]) -> Quantized {
     // Adding 1.5 x 2²³ leaves the nearest integer in the low bits.
     const ROUNDER: f32 = 12_582_912.0;
     // Compared as integers NaN is the largest, so it reaches the output. The floor keeps the reciprocal finite.
@@ -53,7 +73,7 @@ pub fn quantize<const GROUPS: usize>(layout: &Layout, values: &[f32; CHUNK]) -> 
     for group in 0..GROUPS {
         let columns = group * CHUNK / GROUPS..(group + 1) * CHUNK / GROUPS;
         let sum: i16 = codes[columns.clone()].iter().map(|&code| i16::from(code)).sum();
-        pivot_sums[group] = i32::from(sum) * (layout.pivot as i32 - sign_bit(layout.code_bits) as i32);
+        pivot_sums[group] = i32::from(sum) * pivot;
         sums[group] = pairwise_sum(&mut unrounded[columns]);
     }
     Quantized { codes: bytemuck::cast(codes), scale, pivot_sums, sums }
@@ -61,12 +81,12 @@ pub fn quantize<const GROUPS: usize>(layout: &Layout, values: &[f32; CHUNK]) -> 
 
 /// What `rounded` lost of `values`. Its sums are zero, since `middle` has already met the true ones.
 #[inline(always)]
-pub fn remainder<const GROUPS: usize>(layout: &Layout, values: &[f32; CHUNK], rounded: &Quantized) -> Quantized {
+fn remainder<const GROUPS: usize>(pivot: i32, values: &[f32; CHUNK], rounded: &Quantized) -> Quantized {
     let mut lost = *values;
     for (lost, &code) in lost.iter_mut().zip(rounded.codes.as_flattened()) {
         *lost -= rounded.scale * f32::from(code);
     }
-    Quantized { sums: [0.0; MAX_GROUPS_PER_CHUNK], ..quantize::<GROUPS>(layout, &lost) }
+    Quantized { sums: [0.0; MAX_GROUPS_PER_CHUNK], ..quantize::<GROUPS>(pivot, &lost) }
 }
 
 /// Sums a power of two of values by halves, which vectorizes where a running sum cannot.
@@ -81,22 +101,23 @@ fn pairwise_sum(values: &mut [f32]) -> f32 {
 
 /// Adds the panel's product with each token to `sums`. `x` holds every token's first chunk, then their second...
 #[inline(always)]
-pub fn multiply<S: Simd, const BITS: usize, const GROUPS: usize, const OFFSET: bool>(
+pub fn multiply<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool>(
     simd: S,
+    family: &C,
+    pivot: i32,
     panel: Panel,
     x: &[Quantized],
     sums: &mut [Lanes],
 ) {
-    let pivot_value = simd.splat(panel.layout.pivot as f32 - panel.layout.code_zero as f32);
+    let pivot_value = simd.splat((pivot - family.zero()) as f32);
     let mut x = x.chunks_exact(sums.len());
-    for_each_chunk::<S, BITS, GROUPS>(
+    for_each_chunk::<S, C, GROUPS>(
         simd,
+        family,
         panel,
+        ZeroPoints::Folded,
         #[inline(always)]
-        |Chunk { mut codes, scales, offsets: mut middles }| {
-            for code in &mut codes {
-                *code = simd.xor(*code, simd.splat_int(sign_bit(BITS) * 0x0101_0101));
-            }
+        |Chunk { codes, scales, offsets: mut middles, .. }| {
             for group in 0..GROUPS {
                 middles[group] = simd.mul_add(pivot_value, scales[group], middles[group]);
             }
@@ -104,10 +125,10 @@ pub fn multiply<S: Simd, const BITS: usize, const GROUPS: usize, const OFFSET: b
                 let mut product = simd.splat(-0.0);
                 for group in 0..GROUPS {
                     let quads = group * QUADS / GROUPS..(group + 1) * QUADS / GROUPS;
-                    let dot = simd.dot::<BITS>(&codes[quads.clone()], &x.codes[quads]);
+                    let dot = simd.dot(C::BITS, &codes[quads.clone()], &x.codes[quads]);
                     let dot = simd.sub_ints(dot, simd.splat_int(x.pivot_sums[group] as u32));
                     product = simd.mul_add(scales[group], simd.to_floats(dot), product);
-                    if OFFSET {
+                    if LEANS {
                         product = simd.mul_add(middles[group], simd.splat(x.sums[group]), product);
                     }
                 }

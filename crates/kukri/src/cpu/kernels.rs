@@ -1,63 +1,201 @@
-//! Compiles the kernels for each instruction set and family of formats, and picks one at run time.
+//! Compiles the kernels for each instruction set and family of formats, and picks a format's at run time.
+//!
+//! Every build pays for each copy, so only the loops that decode are compiled for a family.
 
-use super::exact::{self, ChunkWriter};
-use super::int8::{self, Quantized};
-use super::layout::{CHUNK, Layout};
-use super::packed::Panel;
-use super::simd::{Lanes, Simd, vectorized};
+use super::codes::{Codes, Grid, Integers, Levels, Trits};
+use super::decode::Panel;
+use super::exact::{self, Expanded};
+use super::int8::{self, Quantized, Rounding};
+use super::layout::{CHUNK, Layout, groups_per_chunk};
+use super::simd::{LANES, Lanes, Simd, Word, vectorized};
+use super::{dense, packed};
+use crate::{DType, Format};
+use kukri_formats::description::{Description, Meaning};
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
-pub trait Kernels: Send + Sync {
+/// All that one instruction set does with one format.
+pub struct Kernels {
+    pub layout: Layout,
+    pub common: Box<dyn Common>,
+    family: Arc<dyn Expand>,
+    /// Dense weights have none.
+    pub int8: Option<Int8>,
+}
+
+pub struct Int8 {
+    pub rounding: Rounding,
+    pub family: Arc<dyn Multiply>,
+}
+
+/// What is the same for every family.
+pub trait Common: Send + Sync {
+    /// See [`packed::pack_panel`].
+    fn pack(&self, layout: &Layout, rows: [&[u8]; LANES], file: &mut [Word], panel: &mut [Word]);
     /// Writes a token's chunks to every `stride`-th place in `out`, and if `refine` their remainders to the next.
-    fn quantize(&self, layout: &Layout, values: &[[f32; CHUNK]], out: &mut [Quantized], stride: usize, refine: bool);
-    fn multiply_int8(&self, panel: Panel, x: &[Quantized], sums: &mut [Lanes]);
-    fn multiply_exact(&self, panel: Panel, x: &[[f32; CHUNK]], sums: &mut [Lanes]);
-    fn dequantize(&self, panel: Panel, write: &mut ChunkWriter);
+    fn quantize(&self, rounding: Rounding, values: &[[f32; CHUNK]], out: &mut [Quantized], stride: usize, refine: bool);
+    /// See [`exact::accumulate`].
+    fn accumulate(&self, weights: &Expanded, x: &[[f32; CHUNK]], sums: &mut [Lanes], compensations: &mut [Lanes]);
+}
+
+pub trait Multiply: Send + Sync {
+    /// See [`int8::multiply`].
+    fn multiply(&self, panel: Panel, x: &[Quantized], sums: &mut [Lanes]);
+}
+
+trait Expand: Send + Sync {
+    fn expand(&self, panel: Panel, visit: &mut dyn FnMut(&Expanded));
+}
+
+impl Kernels {
+    /// They are kept, since raw blocks ask on every call and a layout takes longer to derive than a small product.
+    pub fn of<S: Simd>(simd: S, format: Format) -> Arc<Kernels> {
+        type Known = HashMap<(&'static str, Format), Arc<Kernels>>;
+        static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(Mutex::default);
+        let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        known.entry((S::NAME, format)).or_insert_with(|| Arc::new(select(simd, &format.description()))).clone()
+    }
+
+    /// Calls `visit` on the exact weights of each chunk, from left to right.
+    pub fn expand(&self, panel: Panel, mut visit: impl FnMut(&Expanded)) {
+        self.family.expand(panel, &mut visit);
+    }
 }
 
 /// A format of a new family needs a line here, and nothing else in this backend.
-pub fn select<S: Simd>(simd: S, layout: &Layout) -> Box<dyn Kernels> {
-    match (layout.code_bits, layout.groups_per_chunk, layout.offset.is_some()) {
-        (4, 1, false) => Box::new(Family::<S, 4, 1, false>(simd)),
-        (4, 1, true) => Box::new(Family::<S, 4, 1, true>(simd)),
-        (6, 2, false) => Box::new(Family::<S, 6, 2, false>(simd)),
-        (8, 1, false) => Box::new(Family::<S, 8, 1, false>(simd)),
-        family => unreachable!("no format is of the family {family:?}"),
+fn select<S: Simd>(simd: S, description: &Description) -> Kernels {
+    let Description { code, meaning, .. } = *description;
+    let (groups, leans) = (groups_per_chunk(description), description.is_asymmetric());
+    let is_small = description.magnitude().is_some_and(|magnitude| magnitude < 16);
+    macro_rules! family {
+        ($codes:expr, $($groups:literal $leans:literal)|+) => {
+            match (groups, leans) {
+                $(($groups, $leans) => Family::<S, _, $groups, $leans>::kernels(simd, $codes, description),)+
+                _ => unreachable!("no kernel has {groups} groups to a chunk of {description:?}"),
+            }
+        };
+    }
+    match (meaning, code.bits(), code.step()) {
+        (Meaning::Integer, 1, 2) => family!(Integers::<1, true>::new(code), 1 false),
+        (Meaning::Integer, 2, 1) => family!(Integers::<2>::new(code), 1 false | 1 true | 2 true),
+        (Meaning::Integer, 3, 1) => family!(Integers::<3>::new(code), 1 false | 1 true | 2 false),
+        (Meaning::Integer, 4, 1) => family!(Integers::<4>::new(code), 1 false | 1 true),
+        (Meaning::Integer, 5, 1) => family!(Integers::<5>::new(code), 1 false | 1 true),
+        (Meaning::Integer, 6, 1) => family!(Integers::<6>::new(code), 1 false | 1 true | 2 false),
+        (Meaning::Integer, 8, 1) => family!(Integers::<8>::new(code), 1 false | 1 true),
+        (Meaning::Levels(levels), ..) if is_small => family!(Levels::<5>::new(code, levels), 1 false | 2 false),
+        (Meaning::Levels(levels), ..) => family!(Levels::<8>::new(code, levels), 1 false),
+        (Meaning::Grid(grid), ..) if code.every == 4 => family!(Grid::<4>::new(code, grid), 1 false),
+        (Meaning::Grid(grid), ..) => family!(Grid::<8>::new(code, grid), 1 false | 2 false),
+        (Meaning::Trit(place), ..) => family!(Trits::new(place), 1 false),
+        (Meaning::Float(dtype), ..) => Kernels {
+            layout: Layout::new(description, &mut dense::place),
+            common: Box::new(simd),
+            family: Arc::new(Dense(simd, dtype)),
+            int8: None,
+        },
+        (Meaning::Integer, ..) => unreachable!("no kernel reads {code:?}"),
     }
 }
 
-/// The formats with codes of `BITS` bits, `GROUPS` scales to a chunk and an offset or none. The rest is data.
-struct Family<S, const BITS: usize, const GROUPS: usize, const OFFSET: bool>(S);
+/// The formats with these codes, `GROUPS` scales to a chunk, and weights that may lean to one side or not.
+/// The rest is data.
+struct Family<S, C, const GROUPS: usize, const LEANS: bool> {
+    simd: S,
+    codes: C,
+    pivot: i32,
+}
 
-impl<S: Simd, const BITS: usize, const GROUPS: usize, const OFFSET: bool> Kernels for Family<S, BITS, GROUPS, OFFSET> {
-    fn quantize(&self, layout: &Layout, values: &[[f32; CHUNK]], out: &mut [Quantized], stride: usize, refine: bool) {
-        vectorized!(self.0, {
-            for (index, values) in values.iter().enumerate() {
-                out[index * stride] = int8::quantize::<GROUPS>(layout, values);
-                if refine {
-                    out[index * stride + 1] = int8::remainder::<GROUPS>(layout, values, &out[index * stride]);
-                }
-            }
-        })
+impl<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool> Family<S, C, GROUPS, LEANS> {
+    fn kernels(simd: S, mut codes: C, description: &Description) -> Kernels {
+        let layout = Layout::new(description, &mut |builder, column| codes.place(builder, column));
+        let pivot = match LEANS {
+            false => codes.zero(),
+            true if C::BITS == 8 => 0,
+            true => 1 << (C::BITS - 1),
+        };
+        let family = Arc::new(Self { simd, codes, pivot });
+        let int8 = Int8 { rounding: Rounding { groups: GROUPS, pivot }, family: family.clone() };
+        Kernels { layout, common: Box::new(simd), family, int8: Some(int8) }
     }
+}
 
-    fn multiply_int8(&self, panel: Panel, x: &[Quantized], sums: &mut [Lanes]) {
-        let simd = self.0;
+impl<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool> Multiply for Family<S, C, GROUPS, LEANS> {
+    fn multiply(&self, panel: Panel, x: &[Quantized], sums: &mut [Lanes]) {
+        let Family { simd, ref codes, pivot } = *self;
         match sums {
             // The same arithmetic, but with no loop over tokens and the sum in a register.
             [sum] => vectorized!(simd, {
                 let mut local = [*sum];
-                int8::multiply::<S, BITS, GROUPS, OFFSET>(simd, panel, x, &mut local);
+                int8::multiply::<S, C, GROUPS, LEANS>(simd, codes, pivot, panel, x, &mut local);
                 [*sum] = local;
             }),
-            _ => vectorized!(simd, int8::multiply::<S, BITS, GROUPS, OFFSET>(simd, panel, x, sums)),
+            _ => vectorized!(simd, int8::multiply::<S, C, GROUPS, LEANS>(simd, codes, pivot, panel, x, sums)),
+        }
+    }
+}
+
+impl<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool> Expand for Family<S, C, GROUPS, LEANS> {
+    fn expand(&self, panel: Panel, visit: &mut dyn FnMut(&Expanded)) {
+        expand::<S, C, GROUPS>(self.simd, &self.codes, panel, visit);
+    }
+}
+
+/// Apart, so that families that differ only in leaning share it.
+#[inline(never)]
+fn expand<S: Simd, C: Codes, const GROUPS: usize>(simd: S, codes: &C, panel: Panel, visit: &mut dyn FnMut(&Expanded)) {
+    vectorized!(simd, exact::expand::<S, C, GROUPS>(simd, codes, panel, visit))
+}
+
+struct Dense<S>(S, DType);
+
+impl<S: Simd> Expand for Dense<S> {
+    fn expand(&self, panel: Panel, visit: &mut dyn FnMut(&Expanded)) {
+        let simd = self.0;
+        // Each arm is a loop for its own type.
+        match self.1 {
+            DType::F16 => vectorized!(simd, dense::expand(simd, DType::F16, panel, visit)),
+            DType::Bf16 => vectorized!(simd, dense::expand(simd, DType::Bf16, panel, visit)),
+            DType::F32 => vectorized!(simd, dense::expand(simd, DType::F32, panel, visit)),
+        }
+    }
+}
+
+impl<S: Simd> Common for S {
+    fn pack(&self, layout: &Layout, rows: [&[u8]; LANES], file: &mut [Word], panel: &mut [Word]) {
+        vectorized!(*self, packed::pack_panel(*self, layout, rows, file, panel))
+    }
+
+    fn quantize(
+        &self,
+        rounding: Rounding,
+        values: &[[f32; CHUNK]],
+        out: &mut [Quantized],
+        stride: usize,
+        refine: bool,
+    ) {
+        match rounding.groups {
+            1 => vectorized!(*self, int8::quantize_token::<1>(rounding.pivot, values, out, stride, refine)),
+            _ => vectorized!(*self, int8::quantize_token::<2>(rounding.pivot, values, out, stride, refine)),
         }
     }
 
-    fn multiply_exact(&self, panel: Panel, x: &[[f32; CHUNK]], sums: &mut [Lanes]) {
-        vectorized!(self.0, exact::multiply::<S, BITS, GROUPS>(self.0, panel, x, sums))
+    fn accumulate(&self, weights: &Expanded, x: &[[f32; CHUNK]], sums: &mut [Lanes], compensations: &mut [Lanes]) {
+        vectorized!(*self, exact::accumulate(*self, weights, x, sums, compensations))
     }
+}
 
-    fn dequantize(&self, panel: Panel, write: &mut ChunkWriter) {
-        vectorized!(self.0, exact::dequantize::<S, BITS, GROUPS>(self.0, panel, write))
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::simd::Portable;
+
+    #[test]
+    fn packing_adds_under_three_percent() {
+        for (format, columns) in Format::all().flat_map(|format| [(format, 2304), (format, 4096)]) {
+            let packed = 4 * Kernels::of(Portable, format).layout.panel_words(columns);
+            let file = format.row_bytes(columns).unwrap();
+            assert!(packed * 100 < file * 103, "{format:?} grows from {file} to {packed} bytes");
+        }
     }
 }

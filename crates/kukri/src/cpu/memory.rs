@@ -2,12 +2,12 @@
 
 use super::pool::Turn;
 use super::simd::Word;
-use crate::{DType, DeviceId, Error, Result};
+use crate::{DType, DeviceId, Error, Indices, Result};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 use kukri_ops::View2;
 use memmap2::MmapMut;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::{alloc, cell::UnsafeCell, marker::PhantomData, slice};
 
 /// `len` zeros, or [`Error::OutOfMemory`] where `vec!` would abort.
@@ -84,17 +84,41 @@ impl Buffer {
         cast_slice_mut(unsafe { &mut *self.0.get() })
     }
 
-    /// The elements of `view`, to share among the turn's tasks.
+    /// The whole buffer, to share among the turn's tasks.
+    ///
+    /// # Safety
+    /// Nothing may write to the buffer while the slice lives.
+    pub unsafe fn slice<'a>(&'a self, _turn: &'a Turn) -> &'a [u8] {
+        // SAFETY: only this turn's tasks can reach the buffer, and the caller answers for them.
+        cast_slice(unsafe { &*self.0.get() })
+    }
+
+    /// # Safety
+    /// Nothing else may read or write these bytes while the slice lives.
+    #[allow(clippy::mut_from_ref)]
+    pub unsafe fn slice_mut<'a>(&'a self, bytes: Range<usize>, _turn: &'a Turn) -> &'a mut [u8] {
+        assert!(bytes.start <= bytes.end && bytes.end <= size_of_val(&*self.0));
+        // SAFETY: the bytes lie in the buffer, and the caller has them to itself.
+        unsafe { slice::from_raw_parts_mut(self.0.get().cast::<u8>().add(bytes.start), bytes.len()) }
+    }
+
+    /// Rows like those of `view`, to share among the turn's tasks.
     pub fn grid<'a>(&'a self, view: View2, _turn: &'a Turn) -> Grid<'a> {
-        let is_empty = view.rows == 0 || view.columns == 0;
-        assert!(is_empty || view.byte(view.rows - 1, view.columns - 1) < size_of_val(&*self.0));
-        Grid { base: self.0.get().cast(), view, buffer: PhantomData }
+        Grid { base: self.0.get().cast(), bytes: size_of_val(&*self.0), view, buffer: PhantomData }
+    }
+
+    /// The ids from element `offset` on, for [`Grid::index`].
+    pub fn indices<'a>(&'a self, offset: usize, turn: &'a Turn) -> Grid<'a> {
+        self.grid(View2 { dtype: Indices::CARRIER, rows: 1, columns: 1, row_stride: 0, column_stride: 1, offset }, turn)
     }
 }
 
-/// A strided matrix of any element type, read and written as runs of f32 along a row.
+/// Strided rows of any element type, read and written as runs of f32.
+///
+/// A row is named by its distance from the view's first, in elements, so that it may lie along any axes of a batch.
 pub struct Grid<'a> {
     base: *mut u8,
+    bytes: usize,
     view: View2,
     buffer: PhantomData<&'a Buffer>,
 }
@@ -103,6 +127,26 @@ pub struct Grid<'a> {
 unsafe impl Sync for Grid<'_> {}
 
 impl Grid<'_> {
+    /// The name of the view's own `index`-th row.
+    pub fn row(&self, index: usize) -> usize {
+        index * self.view.row_stride
+    }
+
+    /// The i32 that a row starts with, unless it is negative.
+    pub fn index(&self, row: usize) -> Option<usize> {
+        // SAFETY: the element lies in the buffer, is aligned as it is, and no task writes to ids.
+        usize::try_from(unsafe { self.run(row, 0, 1).0.cast::<i32>().read() }).ok()
+    }
+
+    /// Reads the first `values.len()` of `columns`.
+    pub fn gather(&self, row: usize, columns: &[u32], values: &mut [f32]) {
+        for (value, &column) in values.iter_mut().zip(columns) {
+            let (start, len) = self.run(row, column as usize, 1);
+            // SAFETY: the element lies in the buffer, and writers keep away from elements that others use.
+            *value = self.view.dtype.read(unsafe { slice::from_raw_parts(start, len) });
+        }
+    }
+
     pub fn read(&self, row: usize, first_column: usize, values: &mut [f32]) {
         let run_len = self.run_len(values.len());
         for (column, values) in (first_column..).step_by(run_len).zip(values.chunks_mut(run_len)) {
@@ -133,6 +177,18 @@ impl Grid<'_> {
         }
     }
 
+    /// Fills a row with zeros.
+    ///
+    /// # Safety
+    /// As for [`Grid::write`].
+    pub unsafe fn clear(&self, row: usize) {
+        const ZEROS: [f32; 256] = [0.0; 256];
+        for column in (0..self.view.columns).step_by(ZEROS.len()) {
+            // SAFETY: the caller has the row to itself.
+            unsafe { self.write(row, column, &ZEROS[..ZEROS.len().min(self.view.columns - column)]) }
+        }
+    }
+
     /// How many of `len` neighbours in a row are neighbours in memory.
     fn run_len(&self, len: usize) -> usize {
         if self.view.column_stride == 1 { len.max(1) } else { 1 }
@@ -140,7 +196,9 @@ impl Grid<'_> {
 
     /// The address of a run of elements, and its length in bytes.
     fn run(&self, row: usize, column: usize, len: usize) -> (*mut u8, usize) {
-        assert!(row < self.view.rows && column + len <= self.view.columns);
-        (self.base.wrapping_add(self.view.byte(row, column)), len * self.view.dtype.size())
+        let size = self.view.dtype.size();
+        let start = self.view.byte(0, column) + row * size;
+        assert!(column + len <= self.view.columns && start + len * size <= self.bytes);
+        (self.base.wrapping_add(start), len * size)
     }
 }

@@ -1,11 +1,13 @@
 //! The CPU backend.
 //!
-//! `layout` derives from a format's description where its bits go, `packed` moves them there, and `decode` reads them
-//! back for the kernels in `int8` and `exact`, which are written once over `simd`. `product` deals the work to `pool`,
-//! and asks `refine` where int8 activations are too coarse.
+//! `layout` and `codes` derive from a format's description where its bits go, `packed` moves them there, and `decode`
+//! reads them back for the kernels in `int8` and `exact`, which are written once over `simd`. `product` deals the
+//! `tiles` of tokens to `pool`, and asks `refine` where int8 activations are too coarse.
 
 mod ceilings;
+mod codes;
 mod decode;
+mod dense;
 mod epilogue;
 mod exact;
 mod host;
@@ -14,22 +16,27 @@ mod kernels;
 mod layout;
 mod memory;
 mod packed;
+mod permutation;
 mod pool;
 mod product;
 mod refine;
+mod rows;
 mod simd;
+mod tiles;
+mod weights;
 
 use crate::backend::{Backend, LinearOperands, Storage};
-use crate::{Ceilings, DType, DeviceId, DeviceInfo, Matrix, Result};
+use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use kernels::Kernels;
-use kukri_ops::{LinearOp, LookupOp, QuantizeOp, View2, WeightView};
+use kukri_ops::{LinearOp, LookupOp, QuantizeOp, WeightView};
 use memory::Buffer;
 use packed::Packed;
 use pool::Turn;
-use simd::{LANES, Simd};
+use simd::Simd;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use weights::Weights;
 
 pub(crate) use memory::zeroed;
 
@@ -48,11 +55,14 @@ pub(crate) fn portable() -> Arc<dyn Backend> {
 
 struct Cpu<S>(S);
 
-struct Weight {
-    packed: Packed,
-    kernels: Box<dyn Kernels>,
-    /// Whether some tokens need more than int8.
-    anisotropic: bool,
+impl<S: Simd> Cpu<S> {
+    fn weights<'a>(&self, view: WeightView, storage: &'a Storage, turn: &'a Turn) -> Weights<'a> {
+        if view.raw_offset().is_none() {
+            return Weights::packed(storage.get());
+        }
+        // SAFETY: blocks share their buffer with no tensor, and the one operation that writes to them reads no weights.
+        Weights::raw(Kernels::of(self.0, view.format()), view, unsafe { storage.get::<Buffer>().slice(turn) })
+    }
 }
 
 impl<S: Simd> Backend for Cpu<S> {
@@ -91,47 +101,38 @@ impl<S: Simd> Backend for Cpu<S> {
         Ok(copy)
     }
 
-    fn overwrite(&self, _: &Storage, _: usize, _: &[u8]) -> Result<()> {
-        todo!()
-    }
-
-    fn pack_blocks(&self, _: &Storage, _: &WeightView) -> Result<Storage> {
-        todo!()
-    }
-
-    fn quantize(&self, _: &QuantizeOp, _: &Storage, _: &Storage) -> Result<()> {
-        todo!()
-    }
-
-    fn pack(&self, matrix: &Matrix, _: &WeightView) -> Result<Storage> {
-        let turn = Turn::wait();
-        let packed = Packed::new(self.0, matrix, &turn)?;
-        let weight = Weight { kernels: kernels::select(self.0, &packed.layout), packed, anisotropic: false };
-        Ok(Storage::new(Weight { anisotropic: refine::is_anisotropic(&weight, &turn)?, ..weight }))
-    }
-
-    fn unpack(&self, weight: &Storage) -> Result<Vec<u8>> {
-        weight.get::<Weight>().packed.unpack(&Turn::wait())
-    }
-
-    fn lookup(&self, _: &LookupOp, weight: &Storage, _: Option<&Storage>, out: &Storage) -> Result<()> {
-        let (turn, Weight { packed, kernels, .. }) = (Turn::wait(), weight.get());
-        let (rows, columns) = (packed.rows, packed.columns);
-        let view = View2 { dtype: DType::F32, rows, columns, row_stride: columns, column_stride: 1, offset: 0 };
-        let out = out.get::<Buffer>().grid(view, &turn);
-        turn.for_each(packed.panel_count(), |panel| {
-            kernels.dequantize(packed.panel(panel), &mut |first_column, values| {
-                for (row, values) in (panel * LANES..rows).zip(values) {
-                    // SAFETY: no other task has this panel's rows.
-                    unsafe { out.write(row, first_column, values) }
-                }
-            });
-        });
+    fn overwrite(&self, buffer: &Storage, offset: usize, bytes: &[u8]) -> Result<()> {
+        buffer.get::<Buffer>().bytes(&mut Turn::wait())[offset..][..bytes.len()].copy_from_slice(bytes);
         Ok(())
     }
 
+    fn pack(&self, matrix: &Matrix, view: &WeightView) -> Result<Storage> {
+        let rows = WeightView::contiguous(view.format(), &view.shape())?;
+        let raw = Weights::raw(Kernels::of(self.0, view.format()), rows, matrix.bytes());
+        Packed::new(&raw, matrix.order(), &Turn::wait()).map(Storage::new)
+    }
+
+    fn pack_blocks(&self, buffer: &Storage, view: &WeightView) -> Result<Storage> {
+        let turn = Turn::wait();
+        Packed::new(&self.weights(*view, buffer, &turn), None, &turn).map(Storage::new)
+    }
+
+    fn unpack(&self, weight: &Storage) -> Result<Vec<u8>> {
+        weight.get::<Packed>().unpack(&Turn::wait())
+    }
+
+    fn lookup(&self, op: &LookupOp, weight: &Storage, ids: Option<&Storage>, y: &Storage) -> Result<()> {
+        let turn = Turn::wait();
+        rows::lookup(op, &self.weights(op.weight, weight, &turn), ids.map(Storage::get), y.get(), &turn)
+    }
+
+    fn quantize(&self, op: &QuantizeOp, x: &Storage, blocks: &Storage) -> Result<()> {
+        rows::quantize(op, x.get(), blocks.get(), &Turn::wait())
+    }
+
     fn linear(&self, op: &LinearOp, operands: &LinearOperands) -> Result<()> {
-        product::linear(op, operands, &Turn::wait())
+        let turn = Turn::wait();
+        product::linear(op, &self.weights(op.weight, operands.weight, &turn), operands, &turn)
     }
 
     fn synchronize(&self) -> Result<()> {

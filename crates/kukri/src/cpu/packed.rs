@@ -1,66 +1,58 @@
-//! A weight in panels of interleaved rows, and its way back to the file's bytes.
+//! Weights in panels of interleaved rows, and their way back to the file's bytes.
 
-use super::layout::{Layout, Permutation};
+use super::kernels::Kernels;
+use super::layout::{CHUNK, Layout};
 use super::memory::{Pages, zeroed};
+use super::permutation::Permutation;
 use super::pool::Turn;
-use super::simd::{LANES, Simd, Word, vectorized};
-use crate::{Matrix, Result};
-use std::ops::Range;
+use super::refine;
+use super::simd::{LANES, Simd, Word};
+use super::weights::Weights;
+use crate::Result;
+use kukri_ops::WeightView;
+use std::{ops::Range, sync::Arc};
 
+/// A stack of matrices, each in whole panels.
 pub struct Packed {
-    pub layout: Layout,
-    pub rows: usize,
-    pub columns: usize,
-    row_bytes: usize,
-    panel_words: usize,
-    words: Pages,
+    pub kernels: Arc<Kernels>,
+    pub view: WeightView,
+    pub words: Pages,
+    /// See [`crate::Matrix::order`].
+    pub order: Option<Box<[u32]>>,
+    /// For each matrix, whether some tokens need more than int8.
+    pub anisotropic: Vec<bool>,
 }
-
-/// [`LANES`] rows of a weight. The last panel is padded with rows whose results are dropped.
-#[derive(Clone, Copy)]
-pub struct Panel<'a> {
-    pub layout: &'a Layout,
-    pub header: &'a [Word],
-    pub spans: &'a [Word],
-}
-
-/// A header or a span: its permutation, its bytes in a row of the file and its words in a panel.
-type Piece<'a> = (&'a Permutation, Range<usize>, Range<usize>);
 
 impl Packed {
-    pub fn new<S: Simd>(simd: S, matrix: &Matrix, turn: &Turn) -> Result<Packed> {
-        let layout = Layout::new(&matrix.format().description());
-        let (rows, columns, row_bytes) = (matrix.rows(), matrix.columns(), matrix.row_bytes());
-        let panel_words = layout.panel_words(columns);
-        let mut words = Pages::zeroed(rows.div_ceil(LANES) * panel_words)?;
+    /// Packs raw weights.
+    pub fn new(raw: &Weights, order: Option<&[u32]>, turn: &Turn) -> Result<Packed> {
+        let (view, panel_words) = (WeightView::packed(raw.view.format(), &raw.view.shape())?, raw.panel_words());
+        let mut words = Pages::zeroed((view.matrices() * raw.panel_count()).saturating_mul(panel_words))?;
 
         // Threads that fault in one huge page together would wait for each other.
-        let panels_per_task = Pages::HUGE_PAGE_WORDS.div_ceil(panel_words);
-        let sources = matrix.bytes().chunks(panels_per_task * LANES * row_bytes);
-        turn.for_each_of(sources.zip(words.chunks_mut(panels_per_task * panel_words)), |(rows, panels)| {
-            let mut file = file_words(&layout);
-            for (rows, panel) in rows.chunks(LANES * row_bytes).zip(panels.chunks_mut(panel_words)) {
-                for (permutation, bytes, words) in pieces(&layout, row_bytes, panel_words) {
-                    file.fill([0; LANES]);
-                    for (lane, row) in rows.chunks_exact(row_bytes).enumerate() {
-                        interleave(&row[bytes.clone()], lane, &mut file);
-                    }
-                    let (file, packed) = (&file[..], &mut panel[words]);
-                    vectorized!(simd, permutation.pack(file, packed));
-                }
+        let task_panels = Pages::HUGE_PAGE_WORDS.div_ceil(panel_words);
+        turn.for_each_of(words.chunks_mut(task_panels * panel_words).enumerate(), |(task, panels)| {
+            let mut file = file_words(&raw.kernels.layout);
+            for (index, panel) in (task * task_panels..).zip(panels.chunks_mut(panel_words)) {
+                raw.pack_into(raw.matrix(index / raw.panel_count()), index % raw.panel_count(), &mut file, panel);
             }
         });
-        Ok(Packed { layout, rows, columns, row_bytes, panel_words, words })
+        let (kernels, order) = (raw.kernels.clone(), order.map(Box::from));
+        let packed = Packed { kernels, view, words, order, anisotropic: Vec::new() };
+        Ok(Packed { anisotropic: refine::anisotropy(&Weights::packed(&packed), turn)?, ..packed })
     }
 
     pub fn unpack(&self, turn: &Turn) -> Result<Vec<u8>> {
-        let mut bytes = zeroed(self.rows * self.row_bytes)?;
-        let panels = self.words.chunks(self.panel_words);
-        turn.for_each_of(bytes.chunks_mut(LANES * self.row_bytes).zip(panels), |(rows, panel)| {
-            let mut file = file_words(&self.layout);
-            for (permutation, bytes, words) in pieces(&self.layout, self.row_bytes, self.panel_words) {
+        let (layout, row_bytes) = (&self.kernels.layout, self.view.row_bytes());
+        let panel_words = layout.panel_words(self.view.columns());
+        let mut bytes = zeroed(self.view.row_count() * row_bytes)?;
+        let matrices = bytes.chunks_mut(self.view.rows().max(1) * row_bytes);
+        let targets = matrices.flat_map(|matrix| matrix.chunks_mut(LANES * row_bytes));
+        turn.for_each_of(targets.zip(self.words.chunks(panel_words)), |(rows, panel)| {
+            let mut file = file_words(layout);
+            for (permutation, bytes, words) in pieces(layout, row_bytes, panel_words) {
                 permutation.unpack(&panel[words], &mut file);
-                for (lane, row) in rows.chunks_exact_mut(self.row_bytes).enumerate() {
+                for (lane, row) in rows.chunks_exact_mut(row_bytes).enumerate() {
                     let lane_bytes = file.iter().flat_map(|word| word[lane].to_le_bytes());
                     row[bytes.clone()].iter_mut().zip(lane_bytes).for_each(|(byte, value)| *byte = value);
                 }
@@ -68,36 +60,48 @@ impl Packed {
         });
         Ok(bytes)
     }
-
-    pub fn panel_count(&self) -> usize {
-        self.rows.div_ceil(LANES)
-    }
-
-    pub fn panel(&self, index: usize) -> Panel<'_> {
-        let words = &self.words[index * self.panel_words..][..self.panel_words];
-        let (header, spans) = words.split_at(self.layout.header.packed_words());
-        Panel { layout: &self.layout, header, spans }
-    }
 }
 
+/// A header or a pair: its permutation, its bytes in a row of the file and its words in a panel.
+type Piece<'a> = (&'a Permutation, Range<usize>, Range<usize>);
+
+#[inline(always)]
 fn pieces(layout: &Layout, row_bytes: usize, panel_words: usize) -> impl Iterator<Item = Piece<'_>> {
-    let Layout { header, span, .. } = layout;
+    let Layout { header, pair, .. } = layout;
     let runs = |start, len, end: usize| (start..end).step_by(len).map(move |first| first..end.min(first + len));
-    let bytes = runs(header.file_bytes, span.file_bytes, row_bytes);
-    let words = runs(header.packed_words(), span.packed_words(), panel_words);
-    let spans = bytes.zip(words).map(move |(bytes, words)| (span, bytes, words));
-    std::iter::once((header, 0..header.file_bytes, 0..header.packed_words())).chain(spans)
+    let bytes = runs(header.file_bytes, pair.file_bytes, row_bytes);
+    let words = runs(header.packed_words(), pair.packed_words(), panel_words);
+    let pairs = bytes.zip(words).map(move |(bytes, words)| (pair, bytes, words));
+    std::iter::once((header, 0..header.file_bytes, 0..header.packed_words())).chain(pairs)
 }
 
 /// Room for any piece of a panel's rows, as the file has it.
-fn file_words(layout: &Layout) -> Vec<Word> {
-    vec![[0; LANES]; layout.span.file_bytes.max(layout.header.file_bytes).div_ceil(4)]
+pub fn file_words(layout: &Layout) -> Vec<Word> {
+    vec![[0; LANES]; layout.pair.file_bytes.max(layout.header.file_bytes).div_ceil(4).next_multiple_of(LANES)]
 }
 
-fn interleave(bytes: &[u8], lane: usize, words: &mut [Word]) {
-    let (whole, rest) = bytes.as_chunks();
-    words.iter_mut().zip(whole).for_each(|(word, bytes)| word[lane] = u32::from_le_bytes(*bytes));
-    if !rest.is_empty() {
-        words[whole.len()][lane] = rest.iter().rev().fold(0, |high, &byte| high << 8 | u32::from(byte));
+/// Fills `panel` from rows of one length, by way of [`file_words`].
+#[inline(always)]
+pub fn pack_panel<S: Simd>(simd: S, layout: &Layout, rows: [&[u8]; LANES], file: &mut [Word], panel: &mut [Word]) {
+    const RUN: usize = size_of::<Word>();
+    for (permutation, bytes, words) in pieces(layout, rows[0].len(), panel.len()) {
+        let (squares, mut square) = (file.as_chunks_mut::<LANES>().0, [[0u8; RUN]; LANES]);
+        let (whole, rest) = (bytes.len() / RUN, bytes.len() % RUN);
+        for (index, words) in squares[..whole].iter_mut().enumerate() {
+            for (run, row) in square.iter_mut().zip(rows) {
+                run.copy_from_slice(&row[bytes.start + index * RUN..][..RUN]);
+            }
+            *words = simd.transpose(bytemuck::cast(square));
+        }
+        // A dense row may end inside a chunk, whose other weights must be zeros.
+        squares[whole..].iter_mut().take(CHUNK / LANES).for_each(|words| *words = [[0; LANES]; LANES]);
+        if rest > 0 {
+            square = [[0; RUN]; LANES];
+            for (run, row) in square.iter_mut().zip(rows) {
+                run[..rest].copy_from_slice(&row[bytes.end - rest..bytes.end]);
+            }
+            squares[whole] = simd.transpose(bytemuck::cast(square));
+        }
+        permutation.pack(simd, file, &mut panel[words]);
     }
 }

@@ -4,10 +4,11 @@
 //! between jobs. The caller works too and waits only for tasks that were claimed: a descheduled worker delays nobody
 //! unless it holds one. Unlike rayon's, a waiting caller runs no foreign job, so it may hold the queue's lock.
 
+use crate::Result;
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, RwLock};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -59,11 +60,45 @@ impl Turn {
         }
     }
 
+    /// The same for a task that can fail. Every index is tried, and one of the failures is returned.
+    pub fn try_for_each(&self, count: usize, task: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
+        let failure = OnceLock::new();
+        self.for_each(count, |index| drop(task(index).map_err(|error| failure.set(error))));
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+
     /// Calls `task` on each item, in parallel.
     pub fn for_each_of<T: Send>(&self, items: impl Iterator<Item = T>, task: impl Fn(T) + Sync) {
         let items: Vec<_> = items.map(|item| Mutex::new(Some(item))).collect();
         let take = |index: usize| items[index].lock().ok()?.take();
         self.for_each(items.len(), |index| task(take(index).expect("an index is claimed once")));
+    }
+}
+
+/// The threads for a piece of work: all of them, or just the one whose task it is.
+#[derive(Clone, Copy)]
+pub enum Crew<'a> {
+    All(&'a Turn),
+    Alone,
+}
+
+impl Crew<'_> {
+    pub fn len(self) -> usize {
+        if matches!(self, Crew::All(_)) { thread_count() } else { 1 }
+    }
+
+    pub fn for_each(self, count: usize, task: impl Fn(usize) + Sync) {
+        match self {
+            Crew::All(turn) => turn.for_each(count, task),
+            Crew::Alone => (0..count).for_each(task),
+        }
+    }
+
+    pub fn for_each_of<T: Send>(self, items: impl Iterator<Item = T>, task: impl Fn(T) + Sync) {
+        match self {
+            Crew::All(turn) => turn.for_each_of(items, task),
+            Crew::Alone => items.for_each(task),
+        }
     }
 }
 

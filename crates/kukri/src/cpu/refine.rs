@@ -3,14 +3,16 @@
 //! Rounding costs a token 5e-3 of its result on average. Where a few directions hold most of a weight's energy, as in
 //! an embedding table, nothing averages: a token nearly orthogonal to them has a small result but the usual error.
 
-use super::Weight;
 use super::int8::Quantized;
+use super::kernels::Int8;
 use super::layout::CHUNK;
 use super::memory::zeroed;
-use super::pool::Turn;
+use super::pool::{Crew, Turn};
 use super::simd::{LANES, Lanes};
+use super::weights::{Scratch, Weights};
 use crate::Result;
 use std::array::from_fn;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 /// A token and its remainder, side by side in a tile.
 pub const LIMBS: usize = 2;
@@ -28,55 +30,82 @@ const MIN_ROWS: usize = 64;
 /// Enough random tokens to estimate a rank near [`SAFE_RANK`] to a tenth.
 const PROBES: usize = 32;
 
-/// Whether the weight's effective rank, (Σσ²)² / Σσ⁴, is too low. Not so if the sample is zero or not finite.
-pub fn is_anisotropic(weight: &Weight, turn: &Turn) -> Result<bool> {
-    if weight.packed.rows < MIN_ROWS {
-        return Ok(false);
-    }
-    let mut tile = zeroed::<Quantized>(weight.packed.columns / CHUNK * PROBES)?;
+/// Whether a matrix's tokens are prepared with their remainders, as they are where nothing is known of it.
+pub fn may_be_needed(weights: &Weights, matrix: usize) -> bool {
+    weights.view.rows() >= MIN_ROWS && weights.is_anisotropic(matrix).unwrap_or(true)
+}
+
+/// For each matrix, whether its effective rank is too low; nothing where that cannot matter.
+pub fn anisotropy(weights: &Weights, turn: &Turn) -> Result<Vec<bool>> {
+    let Some(int8) = weights.kernels.int8.as_ref().filter(|_| weights.view.rows() >= MIN_ROWS) else {
+        return Ok(Vec::new());
+    };
+    let mut probes = zeroed::<Quantized>(weights.view.columns() / CHUNK * PROBES)?;
     let mut limbs = zeroed::<Quantized>(PROBES * LIMBS)?;
-    for (chunk, out) in tile.chunks_exact_mut(PROBES).enumerate() {
+    for (chunk, out) in probes.chunks_exact_mut(PROBES).enumerate() {
         let values: [[f32; CHUNK]; PROBES] =
             from_fn(|probe| from_fn(|column| scramble((chunk * PROBES + probe) * CHUNK + column) as i32 as f32 / 2e9));
-        weight.kernels.quantize(&weight.packed.layout, &values, &mut limbs, LIMBS, true);
+        weights.kernels.common.quantize(int8.rounding, &values, &mut limbs, LIMBS, true);
         // Remainders do not meet a group's middle, so weights that merely lean to one side do not count.
         out.iter_mut().zip(limbs.chunks_exact(LIMBS)).for_each(|(out, limbs)| *out = limbs[1]);
     }
 
-    // On average, and up to a common factor, a result times itself is Σσ², and times another it is ±√Σσ⁴.
-    let results = multiply_sample(weight, &tile, turn);
-    let energy = results.iter().map(|a| dot(a, a)).sum::<f64>() / PROBES as f64;
-    let pairs = results.iter().enumerate().flat_map(|(index, a)| results[..index].iter().map(|b| dot(a, b).powi(2)));
-    let overlap = pairs.sum::<f64>() / (PROBES * (PROBES - 1) / 2) as f64;
-    Ok(energy * energy < SAFE_RANK * overlap)
-}
-
-/// Drops from a tile the remainders that are not needed, and returns how many limbs each token is left with.
-///
-/// Each token is judged alone, so its result does not depend on its company.
-pub fn prune(weight: &Weight, tile: &mut Vec<Quantized>, tokens: usize, turn: &Turn) -> Vec<usize> {
-    if weight.packed.panel_count() < MIN_PANELS_TO_TRY {
-        return vec![LIMBS; tokens];
+    let judge = |matrix, crew| Sample { weights, int8, matrix }.has_low_rank(&probes, crew);
+    if weights.view.matrices() == 1 {
+        return Ok(vec![judge(0, Crew::All(turn))]);
     }
-    let needed = |[result, error]: &[Vec<f32>; LIMBS]| dot(error, error) > SAFE_ERROR.powi(2) * dot(result, result);
-    let results = multiply_sample(weight, tile, turn);
-    let limbs: Vec<_> = results.as_chunks().0.iter().map(|token| if needed(token) { LIMBS } else { 1 }).collect();
-    let mut kept = limbs.iter().flat_map(|&count| (0..LIMBS).map(move |limb| limb < count)).cycle();
-    tile.retain(|_| kept.next() == Some(true));
-    limbs
+    let verdicts: Vec<_> = (0..weights.view.matrices()).map(|_| AtomicBool::new(false)).collect();
+    turn.for_each(verdicts.len(), |matrix| verdicts[matrix].store(judge(matrix, Crew::Alone), Ordering::Relaxed));
+    Ok(verdicts.into_iter().map(AtomicBool::into_inner).collect())
 }
 
-/// The results of each of a tile's limbs on a fixed sample of rows.
-fn multiply_sample(weight: &Weight, tile: &[Quantized], turn: &Turn) -> Vec<Vec<f32>> {
-    let Weight { packed, kernels, .. } = weight;
-    let (width, count) = (tile.len() / (packed.columns / CHUNK), packed.panel_count().min(SAMPLE_PANELS));
-    let mut sums = vec![Lanes::default(); count * width];
-    turn.for_each_of(sums.chunks_exact_mut(width).enumerate(), |(stretch, sums)| {
-        let [start, end] = [stretch, stretch + 1].map(|stretch| stretch * packed.panel_count() / count);
-        // Even steps could meet the same rows of every attention head.
-        kernels.multiply_int8(packed.panel(start + scramble(stretch) as usize % (end - start)), tile, sums);
-    });
-    (0..width).map(|limb| sums[limb..].iter().step_by(width).flat_map(|sums| sums.0).collect()).collect()
+/// Some fixed rows of one matrix.
+pub struct Sample<'a> {
+    pub weights: &'a Weights<'a>,
+    pub int8: &'a Int8,
+    pub matrix: usize,
+}
+
+impl Sample<'_> {
+    /// Whether the effective rank, (Σσ²)² / Σσ⁴, is too low. Not so if the sample is zero or not finite.
+    fn has_low_rank(&self, probes: &[Quantized], crew: Crew) -> bool {
+        // On average, and up to a common factor, a result times itself is Σσ², and times another it is ±√Σσ⁴.
+        let results = self.multiply(probes, crew);
+        let energy = results.iter().map(|a| dot(a, a)).sum::<f64>() / PROBES as f64;
+        let pairs =
+            results.iter().enumerate().flat_map(|(index, a)| results[..index].iter().map(|b| dot(a, b).powi(2)));
+        let overlap = pairs.sum::<f64>() / (PROBES * (PROBES - 1) / 2) as f64;
+        energy * energy < SAFE_RANK * overlap
+    }
+
+    /// Drops from a tile the remainders that are not needed, and returns how many limbs each token is left with.
+    ///
+    /// Each token is judged alone, so its result does not depend on its company.
+    pub fn prune(&self, tile: &mut Vec<Quantized>, tokens: usize, crew: Crew) -> Vec<usize> {
+        if self.weights.panel_count() < MIN_PANELS_TO_TRY {
+            return vec![LIMBS; tokens];
+        }
+        let needed = |[result, error]: &[Vec<f32>; LIMBS]| dot(error, error) > SAFE_ERROR.powi(2) * dot(result, result);
+        let results = self.multiply(tile, crew);
+        let limbs: Vec<_> = results.as_chunks().0.iter().map(|token| if needed(token) { LIMBS } else { 1 }).collect();
+        let mut kept = limbs.iter().flat_map(|&count| (0..LIMBS).map(move |limb| limb < count)).cycle();
+        tile.retain(|_| kept.next() == Some(true));
+        limbs
+    }
+
+    /// The results of each of a tile's limbs.
+    fn multiply(&self, tile: &[Quantized], crew: Crew) -> Vec<Vec<f32>> {
+        let Sample { weights, int8, matrix } = *self;
+        let (width, count) = (tile.len() / (weights.view.columns() / CHUNK), weights.panel_count().min(SAMPLE_PANELS));
+        let mut sums = vec![Lanes::default(); count * width];
+        crew.for_each_of(sums.chunks_exact_mut(width).enumerate(), |(stretch, sums)| {
+            let [start, end] = [stretch, stretch + 1].map(|stretch| stretch * weights.panel_count() / count);
+            // Even steps could meet the same rows of every attention head.
+            let index = start + scramble(stretch) as usize % (end - start);
+            int8.family.multiply(weights.panel(matrix, index, &mut Scratch::default()), tile, sums);
+        });
+        (0..width).map(|limb| sums[limb..].iter().step_by(width).flat_map(|sums| sums.0).collect()).collect()
+    }
 }
 
 /// In f64, where no square of a finite result overflows.

@@ -1,6 +1,6 @@
 //! AVX2 with FMA and F16C: Intel since Haswell, AMD since Excavator.
 
-use super::{Lanes, Quad, Simd, Word, steps_in_16_bits};
+use super::{GATHER_LEN, LANES, Lanes, Quad, Simd, Word, steps_in_16_bits};
 use bytemuck::cast;
 use std::arch::x86_64::*;
 
@@ -16,9 +16,9 @@ impl Avx2 {
 
 /// Methods whose bodies may use the instruction set, and nothing else that is unsafe.
 macro_rules! intrinsics {
-    ($(fn $name:ident $(<const $constant:ident>)? ($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
-        fn $name $(<const $constant: usize>)? (self, $($argument: $type),*) $(-> $result)? {
+        fn $name(self, $($argument: $type),*) $(-> $result)? {
             // SAFETY: `self` exists, so `Avx2::detect` found these instructions.
             unsafe { $body }
         }
@@ -47,6 +47,18 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn word(self, a: __m256i) -> Word {
+        cast(a)
+    }
+
+    #[inline(always)]
+    fn gather(self, table: &[u32; GATHER_LEN], indices: __m256i) -> __m256i {
+        let indices = self.and(indices, self.splat_int(GATHER_LEN as u32 - 1));
+        // SAFETY: `self` exists, so `Avx2::detect` found the instruction, and the mask keeps it within the table.
+        unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices) }
+    }
+
+    #[inline(always)]
     fn load(self, lanes: &Lanes) -> __m256 {
         cast(lanes.0)
     }
@@ -61,10 +73,35 @@ impl Simd for Avx2 {
 
         fn splat_int(value: u32) -> __m256i { _mm256_set1_epi32(value as i32) }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
+        fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
         fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
         fn sub_ints(a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi32(a, b) }
         fn shift_left(a: __m256i, bits: u32) -> __m256i { _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32)) }
         fn shift_right(a: __m256i, bits: u32) -> __m256i { _mm256_srlv_epi32(a, _mm256_set1_epi32(bits as i32)) }
+
+        fn mul_halves(a: __m256i, b: __m256i) -> __m256i { _mm256_mullo_epi16(a, b) }
+        fn carries(a: __m256i, b: __m256i) -> __m256i { _mm256_mulhi_epu16(a, b) }
+        fn shuffle(table: &[u8; 16], bytes: __m256i) -> __m256i {
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), bytes)
+        }
+        fn transpose(runs: [Word; LANES]) -> [Word; LANES] {
+            // Rows i and i + 4 share a register, and then each half of four registers is a square of its own.
+            let (runs, mut words): ([[__m128i; 2]; LANES], _) = (cast(runs), [_mm256_setzero_si256(); LANES]);
+            for half in 0..2 {
+                let mut rows = [_mm256_setzero_si256(); 4];
+                for row in 0..4 {
+                    rows[row] = _mm256_set_m128i(runs[row + 4][half], runs[row][half]);
+                }
+                let [a, b, c, d] = rows;
+                let low = [_mm256_unpacklo_epi32(a, b), _mm256_unpacklo_epi32(c, d)];
+                let high = [_mm256_unpackhi_epi32(a, b), _mm256_unpackhi_epi32(c, d)];
+                words[4 * half] = _mm256_unpacklo_epi64(low[0], low[1]);
+                words[4 * half + 1] = _mm256_unpackhi_epi64(low[0], low[1]);
+                words[4 * half + 2] = _mm256_unpacklo_epi64(high[0], high[1]);
+                words[4 * half + 3] = _mm256_unpackhi_epi64(high[0], high[1]);
+            }
+            cast(words)
+        }
 
         fn to_floats(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
         fn f32_bits(a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
@@ -79,18 +116,18 @@ impl Simd for Avx2 {
         fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
 
-        fn dot<const BITS>(codes: &[__m256i], x: &[Quad]) -> __m256i {
+        fn dot(bits: usize, codes: &[__m256i], x: &[Quad]) -> __m256i {
             // Widening takes a multiplier's turn, so pairs of products stay in 16 bits for as long as they must fit.
             let (mut wide, mut narrow) = (_mm256_setzero_si256(), _mm256_setzero_si256());
             for step in 0..codes.len() {
                 let (code, x) = (codes[step], _mm256_set1_epi32(cast(x[step])));
-                let pairs = match BITS {
+                let pairs = match bits {
                     // The instruction takes one side as unsigned, and would saturate on 255: x takes the code's sign.
                     8 => _mm256_maddubs_epi16(_mm256_abs_epi8(code), _mm256_sign_epi8(x, code)),
                     _ => _mm256_maddubs_epi16(code, x),
                 };
                 narrow = _mm256_add_epi16(narrow, pairs);
-                if (step + 1) % steps_in_16_bits(BITS) == 0 || step + 1 == codes.len() {
+                if (step + 1) % steps_in_16_bits(bits) == 0 || step + 1 == codes.len() {
                     wide = _mm256_add_epi32(wide, _mm256_madd_epi16(narrow, _mm256_set1_epi16(1)));
                     narrow = _mm256_setzero_si256();
                 }

@@ -16,6 +16,9 @@ pub type Word = [u32; LANES];
 /// Four int8 activations: what a lane's four bytes of codes meet in one step.
 pub type Quad = [i8; 4];
 
+/// The words in a table for [`Simd::gather`]; a power of two.
+pub const GATHER_LEN: usize = 2048;
+
 /// A float for each lane, aligned so that it never straddles cache lines.
 #[derive(Clone, Copy, Default)]
 #[repr(align(32))]
@@ -36,12 +39,25 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn prefetch(self, address: *const Word);
 
     fn ints(self, word: &Word) -> Self::Ints;
+    fn word(self, a: Self::Ints) -> Word;
     fn splat_int(self, value: u32) -> Self::Ints;
     fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn sub_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn shift_left(self, a: Self::Ints, bits: u32) -> Self::Ints;
     fn shift_right(self, a: Self::Ints, bits: u32) -> Self::Ints;
+
+    /// The low 16 bits of the product of each half of a lane with the same half of `b`.
+    fn mul_halves(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// The high 16 bits of the same, unsigned.
+    fn carries(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// The table's entry for each byte, which is below 16.
+    fn shuffle(self, table: &[u8; 16], bytes: Self::Ints) -> Self::Ints;
+    /// The table's entry for each lane's low bits.
+    fn gather(self, table: &[u32; GATHER_LEN], indices: Self::Ints) -> Self::Ints;
+    /// From a run of each row to a word of every row for each place in the run.
+    fn transpose(self, runs: [Word; LANES]) -> [Word; LANES];
 
     /// The value of each signed integer.
     fn to_floats(self, a: Self::Ints) -> Self::Floats;
@@ -61,8 +77,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     /// In each lane, the sum of the products of its bytes of `codes` with `x`, which never holds -128.
     ///
-    /// Codes are unsigned numbers of `BITS` bits, except that those of 8 bits are signed.
-    fn dot<const BITS: usize>(self, codes: &[Self::Ints], x: &[Quad]) -> Self::Ints;
+    /// Codes are unsigned numbers of `bits` bits, a constant, except that those of 8 bits are signed.
+    fn dot(self, bits: usize, codes: &[Self::Ints], x: &[Quad]) -> Self::Ints;
 }
 
 /// How many pairs of products of codes and activations are sure to fit an i16 together.

@@ -1,6 +1,6 @@
 //! Plain arrays, for the compiler to vectorize as the target allows.
 
-use super::{LANES, Lanes, Quad, Simd, Word, steps_in_16_bits};
+use super::{GATHER_LEN, LANES, Lanes, Quad, Simd, Word, steps_in_16_bits};
 use bytemuck::cast;
 use half::f16;
 use std::array::from_fn;
@@ -18,6 +18,12 @@ macro_rules! lanewise {
             from_fn($lane)
         }
     )*};
+}
+
+#[inline(always)]
+fn halfwise(a: Word, b: Word, operation: impl Fn(u16, u16) -> u16) -> Word {
+    let [a, b]: [[u16; 2 * LANES]; 2] = [cast(a), cast(b)];
+    cast::<[u16; 2 * LANES], _>(from_fn(|i| operation(a[i], b[i])))
 }
 
 impl Simd for Portable {
@@ -39,14 +45,35 @@ impl Simd for Portable {
         Lanes(a)
     }
 
+    #[inline(always)]
+    fn mul_halves(self, a: Word, b: Word) -> Word {
+        halfwise(a, b, u16::wrapping_mul)
+    }
+
+    #[inline(always)]
+    fn carries(self, a: Word, b: Word) -> Word {
+        halfwise(a, b, |a, b| ((u32::from(a) * u32::from(b)) >> 16) as u16)
+    }
+
+    /// It is a loop over bytes, which is not worth a copy at every use.
+    #[inline(never)]
+    fn shuffle(self, table: &[u8; 16], bytes: Word) -> Word {
+        cast(cast::<_, [u8; 4 * LANES]>(bytes).map(|byte| table[usize::from(byte % 16)]))
+    }
+
     lanewise! {
         fn ints(word: &Word) -> Word = |i| word[i];
+        fn word(a: Word) -> Word = |i| a[i];
         fn splat_int(value: u32) -> Word = |_| value;
         fn and(a: Word, b: Word) -> Word = |i| a[i] & b[i];
+        fn or(a: Word, b: Word) -> Word = |i| a[i] | b[i];
         fn xor(a: Word, b: Word) -> Word = |i| a[i] ^ b[i];
         fn sub_ints(a: Word, b: Word) -> Word = |i| a[i].wrapping_sub(b[i]);
         fn shift_left(a: Word, bits: u32) -> Word = |i| a[i] << bits;
         fn shift_right(a: Word, bits: u32) -> Word = |i| a[i] >> bits;
+
+        fn gather(table: &[u32; GATHER_LEN], indices: Word) -> Word = |i| table[indices[i] as usize % GATHER_LEN];
+        fn transpose(runs: [Word; LANES]) -> [Word; LANES] = |i| runs.map(|run| run[i]);
 
         fn to_floats(a: Word) -> Floats = |i| a[i] as i32 as f32;
         fn f32_bits(a: Word) -> Floats = |i| f32::from_bits(a[i]);
@@ -62,9 +89,9 @@ impl Simd for Portable {
 
     /// Works on the halves of a lane, since 16-bit multiplies are the widest that every vector unit has.
     #[inline(always)]
-    fn dot<const BITS: usize>(self, codes: &[Word], x: &[Quad]) -> Word {
+    fn dot(self, bits: usize, codes: &[Word], x: &[Quad]) -> Word {
         let mut sums = [0i32; LANES];
-        for (codes, x) in codes.chunks(steps_in_16_bits(BITS)).zip(x.chunks(steps_in_16_bits(BITS))) {
+        for (codes, x) in codes.chunks(steps_in_16_bits(bits)).zip(x.chunks(steps_in_16_bits(bits))) {
             let mut pairs = [0i16; 2 * LANES];
             for (&codes, &x) in codes.iter().zip(x) {
                 let [codes, x]: [[i16; 2 * LANES]; 2] = [cast(codes), cast([x; LANES])];

@@ -1,0 +1,94 @@
+//! An operation's weights as panels, whether they were packed or are raw blocks.
+
+use super::decode::Panel;
+use super::kernels::Kernels;
+use super::packed::{Packed, file_words};
+use super::simd::{LANES, Word};
+use kukri_ops::WeightView;
+use std::{array::from_fn, sync::Arc};
+
+/// A matrix is named by its place in the unit of [`WeightView::strides`].
+pub struct Weights<'a> {
+    pub kernels: Arc<Kernels>,
+    pub view: WeightView,
+    source: Source<'a>,
+}
+
+enum Source<'a> {
+    Packed(&'a Packed),
+    Raw(&'a [u8]),
+}
+
+/// Where a task packs raw blocks, a panel at a time, so that they stay in the core's cache until they are used.
+#[derive(Default)]
+pub struct Scratch {
+    file: Vec<Word>,
+    panel: Vec<Word>,
+}
+
+impl<'a> Weights<'a> {
+    pub fn packed(packed: &'a Packed) -> Self {
+        Weights { kernels: packed.kernels.clone(), view: packed.view, source: Source::Packed(packed) }
+    }
+
+    /// `view` is raw, and lies in `bytes`.
+    pub fn raw(kernels: Arc<Kernels>, view: WeightView, bytes: &'a [u8]) -> Self {
+        Weights { kernels, view, source: Source::Raw(bytes) }
+    }
+
+    /// The place of the stack's `index`-th matrix.
+    pub fn matrix(&self, index: usize) -> usize {
+        let ([_, inner, _], strides) = (self.view.lens(), self.view.strides());
+        index / inner * strides[0] + index % inner * strides[1]
+    }
+
+    /// The panels in one matrix.
+    pub fn panel_count(&self) -> usize {
+        self.view.rows().div_ceil(LANES)
+    }
+
+    pub fn panel_words(&self) -> usize {
+        self.kernels.layout.panel_words(self.view.columns())
+    }
+
+    /// See [`crate::Matrix::order`].
+    pub fn order(&self) -> Option<&[u32]> {
+        match self.source {
+            Source::Packed(packed) => packed.order.as_deref(),
+            Source::Raw(_) => None,
+        }
+    }
+
+    /// Whether packing found that some tokens need more than int8. Raw blocks change, so nothing is known of them.
+    pub fn is_anisotropic(&self, matrix: usize) -> Option<bool> {
+        match self.source {
+            Source::Packed(packed) => packed.anisotropic.get(matrix).copied(),
+            Source::Raw(_) => None,
+        }
+    }
+
+    pub fn panel<'s>(&'s self, matrix: usize, index: usize, scratch: &'s mut Scratch) -> Panel<'s> {
+        let (layout, len) = (&self.kernels.layout, self.panel_words());
+        let words = match self.source {
+            Source::Packed(packed) => &packed.words[(matrix * self.panel_count() + index) * len..][..len],
+            Source::Raw(_) => {
+                if scratch.panel.is_empty() {
+                    *scratch = Scratch { file: file_words(layout), panel: vec![[0; LANES]; len] };
+                }
+                self.pack_into(matrix, index, &mut scratch.file, &mut scratch.panel);
+                &scratch.panel
+            }
+        };
+        Panel { layout, words, columns: self.view.columns() }
+    }
+
+    /// Packs a panel of raw blocks. The last row stands in for any that are missing.
+    pub fn pack_into(&self, matrix: usize, index: usize, file: &mut [Word], panel: &mut [Word]) {
+        let (Source::Raw(bytes), Some(offset)) = (&self.source, self.view.raw_offset()) else {
+            unreachable!("these weights are packed already")
+        };
+        let (last_row, row_stride, row_bytes) = (self.view.rows() - 1, self.view.strides()[2], self.view.row_bytes());
+        let row = |lane| &bytes[offset + matrix + last_row.min(index * LANES + lane) * row_stride..][..row_bytes];
+        self.kernels.common.pack(&self.kernels.layout, from_fn(row), file, panel);
+    }
+}
