@@ -27,7 +27,7 @@ pub fn register(suite: &mut Suite) {
 }
 
 /// Gaussian weights, plus random directions that together have twice their energy.
-fn anisotropic(case: Case, directions: usize) -> Outcome<Matrix<'static>> {
+pub fn anisotropic(case: Case, directions: usize) -> Outcome<Matrix<'static>> {
     let (mut values, strength) = (gaussian(case.n * case.k, 5), (2.0 / directions as f32).sqrt());
     let (left, right) = (gaussian(directions * case.n, 6), gaussian(directions * case.k, 7));
     for (left, right) in left.chunks(case.n).zip(right.chunks(case.k)) {

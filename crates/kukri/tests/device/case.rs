@@ -1,7 +1,7 @@
 //! One product to check against the reference, and the data that goes into it.
 
 use crate::Outcome;
-use kukri::formats::{Group, Int4, Int4Mode};
+use kukri::formats::{Affine, Group, Int4, Int4Mode};
 use kukri::ops::reference::{Arithmetic, Inputs, Product, Reference, error_bound};
 use kukri::{Activation, DType, Device, DeviceId, Format, Linear, Matrix, Precision, Tensor, Weight};
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
@@ -12,7 +12,7 @@ pub const INT4_AFFINE: Format = int4(Int4Mode::Affine, Group::Of64, DType::F16);
 pub const INT4_ROW: Format = int4(Int4Mode::Affine, Group::Row, DType::F32);
 const INT4_PLAIN: Format = int4(Int4Mode::Plain, Group::Of32, DType::F16);
 
-/// The ggml types, and enough of int4 to meet each mode, group and type of scale.
+/// The commonest ggml types, and enough of int4 to meet each mode, group and type of scale.
 pub const FORMATS: [Format; 8] =
     [Format::Q4_0, Format::Q8_0, Format::Q4_K, Format::Q6_K, INT4, INT4_AFFINE, INT4_ROW, INT4_PLAIN];
 
@@ -30,6 +30,9 @@ const fn int4(mode: Int4Mode, group: Group, scales: DType) -> Format {
 pub fn label(format: Format) -> String {
     match format {
         Format::Int4(Int4 { mode, group, scales }) => format!("int4_{mode:?}_{group:?}_{scales}").to_lowercase(),
+        Format::Affine(Affine { bits, group, scales, shift }) => {
+            format!("affine{}_{shift:?}_{group:?}_{scales}", bits as u32).to_lowercase()
+        }
         _ => format.to_string(),
     }
 }
@@ -167,6 +170,7 @@ impl Case {
     /// Fails unless `y` is within this case's bound on this device.
     pub fn judge(&self, device: &Device, reference: &Reference, y: &[f32]) -> Outcome {
         let arithmetic = match device.id() {
+            DeviceId::Cpu if matches!(self.format, Format::Dense(_)) => Arithmetic::F32,
             DeviceId::Cpu => Arithmetic::on_cpu(self.precision),
             _ => Arithmetic::on_gpu(self.precision),
         };

@@ -38,7 +38,8 @@ fn bad_views(device: &Device) -> Outcome {
     assert_refused(x.as_strided(&[6, 128], &[128, 1], 1), "reaches past");
     assert_refused(x.as_strided(&[2, 2], &[usize::MAX, 1], 0), "address space");
     assert_refused(Tensor::zeros(device, &[usize::MAX, 2], F32), "address space");
-    assert_refused(linear(&x.transpose(0, 1)?, &weight), "do not merge");
+    let scattered = x.as_strided(&[2, 2, 2, 2, 128], &[1, 3, 9, 27, 1], 0)?;
+    assert_refused(linear(&scattered, &weight), "do not merge");
 
     let overlapping = Tensor::zeros(device, &[60], Bf16)?.as_strided(&[2, 3, 10], &[15, 5, 1], 0)?;
     assert_refused(Linear::new(&weight).apply_into(&x, &overlapping), "elements overlap");

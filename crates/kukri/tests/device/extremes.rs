@@ -1,7 +1,7 @@
 //! Values that overflow, underflow or cancel in a careless kernel.
 
 use crate::case::{Case, FEW_AND_MANY, FORMATS, INT4, INT4_AFFINE, all, assert_same_bits, check_all, label};
-use crate::{Outcome, Suite, on_cpu};
+use crate::{Outcome, Suite};
 use kukri::formats::description::FloatKind;
 use kukri::ops::reference::Inputs;
 use kukri::{DType, Device, Format, Matrix, Tensor, Weight, linear};
@@ -35,21 +35,6 @@ pub fn register(suite: &mut Suite) {
             let cases = cases(format, &DType::ALL, move |case| Case { values, inputs, ..case.shape(96, 4096) });
             suite.add(format!("extremes::{pattern}::{name}"), move |device| check_all(device, cases.clone()));
         }
-        suite
-            .add_where(on_cpu, format!("extremes::largest_codes::{name}"), move |device| largest_codes(device, format));
-        if let Some(scale) = format.description().scale {
-            let [tiny, huge] = match scale.float.kind {
-                FloatKind::Ieee(DType::F16) => [1e-6, 6e4],
-                FloatKind::UnsignedE4m3 => [4e-3, 448.0],
-                _ => [1e-12, 1e12],
-            };
-            for (size, largest) in [("tiny", tiny), ("huge", huge)] {
-                let cases = cases(format, &[DType::Bf16, DType::F32], |case| case);
-                suite.add(format!("extremes::{size}_scales::{name}"), move |device| {
-                    all(cases.iter().map(|case| case.check_with(device, &rescaled(&case.matrix()?, largest)?)))
-                });
-            }
-        }
     }
 
     let around_a_tile =
@@ -71,6 +56,16 @@ fn cases(format: Format, dtypes: &[DType], adjust: impl Fn(Case) -> Case) -> Vec
     dtypes.iter().flat_map(|&dtype| FEW_AND_MANY.map(|m| adjust(Case::new(format, m).dtype(dtype)))).collect()
 }
 
+/// A tiny and a huge value for the format's scales, or for its dense weights, if it has either.
+pub fn scale_limits(format: Format) -> Option<[f32; 2]> {
+    let description = format.description();
+    Some(match description.scale.map(|scale| scale.float).or(description.dense())?.kind {
+        FloatKind::Ieee(DType::F16) => [1e-6, 6e4],
+        FloatKind::UnsignedE4m3 => [4e-3, 448.0],
+        _ => [1e-12, 1e12],
+    })
+}
+
 /// Every stored scale and offset.
 fn floats(matrix: &Matrix) -> Vec<f32> {
     let mut floats = Vec::new();
@@ -81,14 +76,20 @@ fn floats(matrix: &Matrix) -> Vec<f32> {
     floats
 }
 
-/// The same codes, with every stored scale and offset multiplied so that the greatest is `largest`.
-fn rescaled(matrix: &Matrix, largest: f32) -> Outcome<Matrix<'static>> {
+/// The same codes, with every stored scale and offset, or dense weight, multiplied so that the greatest is `largest`.
+pub fn rescaled(matrix: &Matrix, largest: f32) -> Outcome<Matrix<'static>> {
+    if let Format::Dense(_) = matrix.format() {
+        let mut values = matrix.dequantize();
+        let greatest = values.iter().fold(0.0, |greatest, value| value.abs().max(greatest));
+        values.iter_mut().for_each(|value| *value = *value / greatest * largest);
+        return Ok(Matrix::quantize(matrix.format(), matrix.rows(), matrix.columns(), &values)?);
+    }
     let greatest = floats(matrix).into_iter().map(f32::abs).fold(0.0, f32::max);
     Ok(matrix.map_floats(|_, value| value / greatest * largest))
 }
 
 /// The largest codes meet the largest int8 activations, which would saturate a sum kept in 16 bits for too long.
-fn largest_codes(device: &Device, format: Format) -> Outcome {
+pub fn largest_codes(device: &Device, format: Format) -> Outcome {
     let case = Case { values: |_, _| -1.0, ..Case::new(format, 2).dtype(DType::F32) };
     let random = case.matrix()?;
     all([0xff, 0x77, 0x80].map(|codes| {

@@ -5,17 +5,24 @@
 
 mod accuracy;
 mod anisotropy;
+mod batches;
+mod blocks;
 mod case;
 mod cuda;
 mod determinism;
 mod epilogues;
 mod errors;
+mod experts;
 mod extremes;
 mod foreign;
+mod formats;
 mod large;
+mod lookup;
 mod multistage;
 mod properties;
 mod ragged;
+mod refusals;
+mod stack;
 mod views;
 mod weights;
 
@@ -29,16 +36,22 @@ fn main() -> ExitCode {
     let mut suite = Suite::new();
     accuracy::register(&mut suite);
     anisotropy::register(&mut suite);
+    batches::register(&mut suite);
+    blocks::register(&mut suite);
     cuda::register(&mut suite);
     determinism::register(&mut suite);
     epilogues::register(&mut suite);
     errors::register(&mut suite);
+    experts::register(&mut suite);
     extremes::register(&mut suite);
     foreign::register(&mut suite);
+    formats::register(&mut suite);
     large::register(&mut suite);
+    lookup::register(&mut suite);
     multistage::register(&mut suite);
     properties::register(&mut suite);
     ragged::register(&mut suite);
+    refusals::register(&mut suite);
     views::register(&mut suite);
     weights::register(&mut suite);
     libtest_mimic::run(&Arguments::from_args(), suite.trials).exit_code()

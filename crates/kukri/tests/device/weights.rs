@@ -1,7 +1,7 @@
 //! Packing loses nothing, and dequantization is exact.
 
 use crate::case::{assert_same_bits, label, whole_blocks};
-use crate::{Outcome, Suite};
+use crate::{Outcome, Suite, on_cpu};
 use kukri::{Device, Format, Matrix, Weight};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
@@ -10,14 +10,20 @@ const SHAPES: [(usize, usize); 4] = [(1, 32), (5, 576), (128, 1024), (131, 2880)
 
 pub fn register(suite: &mut Suite) {
     for format in Format::all() {
-        suite.add(format!("weights::{}", label(format)), move |device| {
-            for (n, k) in SHAPES {
-                let k = whole_blocks(format, k);
-                check(device, &Matrix::random(format, n, k, 0)?)?;
-                check(device, &any_bytes(format, n, k, 0)?)?;
-            }
-            Ok(())
-        });
+        // A GPU would compile a kernel for each.
+        let is_chosen = Format::variety().any(|chosen| chosen == format);
+        suite.add_where(
+            |target| is_chosen || on_cpu(target),
+            format!("weights::{}", label(format)),
+            move |device| {
+                for (n, k) in SHAPES {
+                    let k = whole_blocks(format, k);
+                    check(device, &Matrix::random(format, n, k, 0)?)?;
+                    check(device, &any_bytes(format, n, k, 0)?)?;
+                }
+                Ok(())
+            },
+        );
     }
 }
 
@@ -31,6 +37,11 @@ pub fn any_bytes(format: Format, n: usize, k: usize, seed: u64) -> Outcome<Matri
 pub fn check(device: &Device, matrix: &Matrix) -> Outcome {
     let weight = Weight::new(device, matrix)?;
     assert_eq!((weight.format(), weight.shape()), (matrix.format(), [matrix.rows(), matrix.columns()]));
+    check_weight(&weight, matrix)
+}
+
+/// `weight` holds the rows of `matrix`.
+pub fn check_weight(weight: &Weight, matrix: &Matrix) -> Outcome {
     assert!(weight.to_matrix()? == *matrix, "{matrix:?} changed on its way through the device");
 
     // Processors disagree on a NaN's payload.
