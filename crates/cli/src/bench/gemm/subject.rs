@@ -88,7 +88,7 @@ fn ways_to_run<'a>(args: &Args, tensor: StoredTensor<'a>) -> Vec<Result<Subject<
         }
         Ok(subject)
     };
-    let as_stored = || match tensor.stacked()?.0.format() {
+    let as_stored = || match tensor.format()? {
         format if args.flags.admits(format) => Ok(format),
         format => bail!("tensor {:?} is {format} and is never requantized: add {format} to --type", tensor.name()),
     };
