@@ -8,17 +8,23 @@ use crate::packed::Layout;
 use crate::ptx::*;
 use cubecl::prelude::*;
 
-/// A stage of weights: room for `strips` tiles from each of `chunks` chunks.
+/// A stage of weights: room for `strips` tiles, or an equal part of each, from each of `chunks` chunks.
 #[derive(Clone, Copy, Debug)]
 pub struct WeightStage {
     pub chunks: u32,
     pub strips: u32,
+    /// The stages that a tile is spread over: one, or a quarter each.
+    pub parts: u32,
     pub layout: Layout,
 }
 
 impl WeightStage {
     pub fn bytes(self) -> u32 {
-        self.chunks * self.strips * self.layout.tile_bytes()
+        self.chunks * self.strips * self.part_bytes()
+    }
+
+    pub fn part_bytes(self) -> u32 {
+        self.layout.tile_bytes() / self.parts
     }
 }
 
@@ -38,7 +44,7 @@ impl Fetcher {
         Fetcher { codebook, next: ring.rewound(), oldest: ring.rewound(), fetched: 0u32 }
     }
 
-    /// Fills the next stage with `strips` tiles from each of its chunks that exists.
+    /// Fills the next stage, or the next four, with `strips` tiles from each of its chunks that exists.
     pub fn fetch(
         &mut self,
         product: &Product,
@@ -47,30 +53,45 @@ impl Fetcher {
         first_chunk: u32,
         #[comptime] stage: WeightStage,
     ) {
-        let (slots, slot_strips, tile_bytes) = comptime![(stage.chunks, stage.strips, stage.layout.tile_bytes())];
-        let (chunks, bytes) = (remaining(first_chunk, product.chunks, slots), strips * tile_bytes);
+        let (slots, tile_bytes, part_bytes) = comptime![(stage.chunks, stage.layout.tile_bytes(), stage.part_bytes())];
+        let chunks = remaining(first_chunk, product.chunks, slots);
+        for part in 0..comptime![stage.parts] {
+            self.begin(product, chunks * strips * part_bytes, comptime![stage.layout]);
+            #[unroll]
+            for slot in 0..slots {
+                if slot < chunks && strips > 0 {
+                    let tile = u64::cast_from(first_chunk + slot) * u64::cast_from(product.strips)
+                        + u64::cast_from(first_strip);
+                    let from = product.weights + tile * comptime![tile_bytes as u64];
+                    let to = self.next.data() + comptime![slot * stage.strips * part_bytes];
+                    if comptime![stage.parts == 1] {
+                        copy_bytes(to, from, strips * tile_bytes, self.next.full_barrier());
+                    } else {
+                        for strip in 0..strips {
+                            let from = from + u64::cast_from(strip * tile_bytes + part * part_bytes);
+                            copy_bytes(to + strip * part_bytes, from, part_bytes, self.next.full_barrier());
+                        }
+                    }
+                }
+            }
+            self.next.advance();
+            self.fetched += 1;
+        }
+    }
+
+    /// Waits until the next stage may be filled, and announces its `bytes`.
+    fn begin(&mut self, product: &Product, bytes: u32, #[comptime] layout: Layout) {
         if self.fetched >= product.flying_stages {
             self.oldest.wait_until_full();
             self.oldest.advance();
         }
         self.next.wait_until_empty();
-        let codebook_bytes = comptime![stage.layout.codebook_bytes()];
-        barrier_expect(self.next.full_barrier(), chunks * bytes + select(self.fetched == 0, codebook_bytes, 0u32));
+        let codebook_bytes = comptime![layout.codebook_bytes()];
+        barrier_expect(self.next.full_barrier(), bytes + select(self.fetched == 0, codebook_bytes, 0u32));
         if comptime![codebook_bytes > 0] {
             if self.fetched == 0 {
                 copy_bytes(self.codebook, product.codebook, codebook_bytes, self.next.full_barrier());
             }
         }
-        #[unroll]
-        for slot in 0..slots {
-            if slot < chunks && strips > 0 {
-                let tile =
-                    u64::cast_from(first_chunk + slot) * u64::cast_from(product.strips) + u64::cast_from(first_strip);
-                let to = self.next.data() + comptime![slot * slot_strips * tile_bytes];
-                copy_bytes(to, product.weights + tile * comptime![tile_bytes as u64], bytes, self.next.full_barrier());
-            }
-        }
-        self.next.advance();
-        self.fetched += 1;
     }
 }

@@ -76,7 +76,7 @@ impl StreamingTile {
         self.row_warps * self.slice_warps
     }
 
-    /// Strips in a pass. Where K is sliced, a cluster makes one pass at most.
+    /// Strips in a pass. A cluster of several blocks makes one pass at most.
     pub fn strips(self) -> u32 {
         self.row_warps * self.warp_strips
     }
@@ -102,7 +102,7 @@ impl StreamingTile {
     }
 
     pub(super) fn weight_stage(self, layout: Layout) -> WeightStage {
-        WeightStage { chunks: self.slice_warps, strips: self.strips(), layout }
+        WeightStage { chunks: self.slice_warps, strips: self.strips(), parts: 1, layout }
     }
 
     fn reduction(self) -> Reduction {
@@ -279,6 +279,11 @@ fn consume(
 
         if comptime![tile.split > 1] {
             cluster_wait();
+        } else if comptime![tile.slices() > 1] {
+            // The pass before may still be reading its pieces.
+            if first_strip > share.first_strip {
+                sync_first_warps(comptime![tile.warps()]);
+            }
         }
         #[unroll]
         for index in 0..comptime![tile.warp_strips as usize] {

@@ -20,8 +20,6 @@ use cubecl::prelude::*;
 const NAME: &str = "kukri_tiled";
 const LINE_BYTES: u32 = TensorMap::LINE_BYTES;
 const PRODUCER_REGISTERS: u32 = 32;
-/// Even a lone warpgroup starts with no more, since a trade must gain it some.
-const MOST_STARTING_REGISTERS: u32 = 168;
 
 /// A block's part of the output, and how a cluster's blocks relate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -74,7 +72,7 @@ impl Tile {
         let suffices = |tile: &Tile, spare: u32| {
             needed + spare <= tile.consumer_registers() && self.tokens / 2 + 26 <= tile.registers
         };
-        let most = Tile { registers: self.plain_shape(resident).registers.min(MOST_STARTING_REGISTERS), ..self };
+        let most = Tile { registers: self.plain_shape(resident).registers, ..self };
         let mut fewer = (64..most.registers).step_by(8).map(|registers| Tile { registers, ..self });
         fewer.find(|tile| sparing && suffices(tile, 8)).or(suffices(&most, 0).then_some(most))
     }
@@ -106,7 +104,7 @@ impl Tile {
     }
 
     fn consumer_registers(self) -> u32 {
-        ((self.registers * (self.groups() + 1) - PRODUCER_REGISTERS) / self.groups()).min(255) / 8 * 8
+        (self.registers * (self.groups() + 1) - PRODUCER_REGISTERS) / self.groups() / 8 * 8
     }
 
     fn accumulators(self) -> u32 {
@@ -114,14 +112,19 @@ impl Tile {
     }
 
     pub(super) fn weight_stage(self, layout: Layout) -> WeightStage {
-        WeightStage { chunks: self.slice_groups, strips: self.strips(), layout }
+        WeightStage { chunks: self.slice_groups, strips: self.strips(), parts: Tile::weight_parts(layout), layout }
+    }
+
+    /// Dense tiles come a quarter at a time, or two stages of them would leave the activations no room.
+    pub(super) fn weight_parts(layout: Layout) -> u32 {
+        if layout.description().dense().is_some() { 4 } else { 1 }
     }
 
     pub(super) fn activation_stage_bytes(self) -> u32 {
         self.slice_groups * self.stage_boxes * self.box_bytes()
     }
 
-    /// Stages of activations that one stage of weights lasts.
+    /// Stages of activations for one chunk.
     pub(super) fn step_stages(self) -> u32 {
         4 / self.stage_boxes
     }
@@ -256,7 +259,7 @@ pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
                 multiply(&mut weights, &mut activations, codebook, &corner.job.product, &schedule, warp, kernel);
                 finish(shared, &corner, &rescale, warp, kernel);
             } else {
-                stand_by(&mut weights, &mut activations, &schedule, tile);
+                stand_by(&mut weights, &mut activations, &schedule, kernel);
             }
         }
         if comptime![tile.sharers > 1] {
@@ -320,11 +323,14 @@ fn release_activations(empty_barrier: u32, exists: bool, #[comptime] tile: Tile)
 
 /// Lets one tile's stages pass.
 #[cube]
-fn stand_by(weights: &mut Ring, activations: &mut Ring, schedule: &Schedule, #[comptime] tile: Tile) {
+fn stand_by(weights: &mut Ring, activations: &mut Ring, schedule: &Schedule, #[comptime] kernel: TiledKernel) {
+    let tile = comptime![kernel.tile];
     for _step in 0..schedule.steps {
-        weights.wait_until_full();
-        weights.release();
-        for _stage in 0..comptime![tile.step_stages()] {
+        for stage in 0..comptime![tile.step_stages()] {
+            if stage < comptime![Tile::weight_parts(kernel.decoder.layout)] {
+                weights.wait_until_full();
+                weights.release();
+            }
             activations.wait_until_full();
             sync_warp();
             release_activations(activations.empty_barrier(), true, tile);
@@ -347,25 +353,23 @@ fn multiply(
     let (tile, decoder) = comptime![(kernel.tile, kernel.decoder)];
     let (slabs, boxes, tokens) = comptime![(tile.slabs as usize, tile.stage_boxes, tile.tokens)];
     let (slices, row_warps) = comptime![(tile.slice_groups, tile.row_groups * 4)];
-    let slice = warp / row_warps % slices;
+    let (slice, stage) = (warp / row_warps % slices, comptime![tile.weight_stage(decoder.layout)]);
     clear_accumulators(comptime![tile.accumulators()]);
     let mut previous_barrier = 0u32;
     for done in 0..schedule.steps {
         // Past K the activations are zeros, but a slot that nothing filled could hold NaN.
         let slot = min(slice, product.chunks - 1 - (schedule.first_step + done) * slices);
         weights.wait_until_full();
-        let mut tiles = Sequence::<u32>::new();
+        let mut offsets = Sequence::<u32>::new();
         let mut factors = Sequence::<Factors>::new();
         #[unroll]
         for slab in 0..slabs {
             let strip = own_strip(warp, comptime![slab as u32], tile);
-            tiles.push(
-                weights.data() + (slot * comptime![tile.strips()] + strip) * comptime![decoder.layout.tile_bytes()],
-            );
-            factors.push(load_factors(tiles[slab], codebook, product.gain, decoder));
+            offsets.push((slot * comptime![tile.strips()] + strip) * comptime![stage.part_bytes()]);
+            factors.push(load_factors(weights.data() + offsets[slab], codebook, product.gain, decoder));
         }
         let mut loaded = Sequence::<Quarter>::new();
-        loaded.push(load_quarter(tiles[0usize], &factors[0usize], 0u32, decoder));
+        loaded.push(load_quarter(weights.data() + offsets[0usize], &factors[0usize], 0u32, decoder));
         #[unroll]
         for quarter in 0..4u32 {
             #[unroll]
@@ -375,7 +379,14 @@ fn multiply(
                 let fragments = decode(&loaded[batch], decoder);
                 if comptime![batch + 1 < 4 * slabs] {
                     let (next_quarter, next_slab) = comptime![(((batch + 1) / slabs) as u32, (batch + 1) % slabs)];
-                    loaded.push(load_quarter(tiles[next_slab], &factors[next_slab], next_quarter, decoder));
+                    if comptime![stage.parts > 1 && next_slab == 0] {
+                        weights.release();
+                        weights.wait_until_full();
+                    }
+                    // Where the tile would start, had its earlier quarters come with this one.
+                    let start = weights.data() + offsets[next_slab]
+                        - comptime![next_quarter % stage.parts * stage.part_bytes()];
+                    loaded.push(load_quarter(start, &factors[next_slab], next_quarter, decoder));
                 }
                 if comptime![starts_stage] {
                     activations.wait_until_full();

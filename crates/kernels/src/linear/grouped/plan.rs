@@ -13,8 +13,10 @@ const DIRECT_COLUMNS: u32 = 16384;
 /// With about this many tokens for each expert, few need a second job of the streaming kernel.
 const STREAMING_LOAD: f64 = 10.0;
 /// The warps on a multiprocessor that decode as fast as DRAM delivers.
-const SATURATING_WARPS: u32 = 5;
-const BLOCK_WARPS: u32 = 8;
+const SATURATING_WARPS: u32 = 10;
+const BLOCK_WARPS: u32 = 14;
+/// A block's start costs as much time as streaming this many bytes.
+const START_BYTES: u64 = 30 << 10;
 /// The most weights of one strip in a stage that leaves room for 16 tokens in half a multiprocessor.
 const SLICED_BYTES: u32 = 18 << 10;
 /// How much wider experts' loads spread than chance alone would make them.
@@ -71,7 +73,8 @@ impl Groups {
     }
 
     fn has_lone_rows(&self) -> bool {
-        let lone = self.tokens() == 1 || (self.used.is_some() && self.load() <= 0.25);
+        let lone =
+            self.tokens() == 1 || (self.used.is_some() && self.load() <= 0.5 && self.tokens() <= REPRODUCIBLE_TOKENS);
         lone && !self.surveyed && self.problem.k <= DIRECT_COLUMNS
     }
 
@@ -102,31 +105,49 @@ impl Groups {
         }
     }
 
-    /// Blocks are small and many, so that the hardware's scheduler spreads whichever jobs there are.
+    /// Each job has its own blocks, two to a multiprocessor.
     fn streaming(&self, gpu: &Gpu) -> Plan {
-        let (strips, direct) = (self.problem.strips(), self.has_lone_rows());
-        // The slices fix the order of a sum, so they are those that a single token needs.
-        let lone_warps = self.used.unwrap_or(self.matrices).saturating_mul(strips);
-        let wanted = (SATURATING_WARPS * gpu.multiprocessors).div_ceil(lone_warps);
-        let slice_warps =
-            wanted.min(self.problem.chunks() / 2).min(SLICED_BYTES / self.problem.layout.tile_bytes()).clamp(1, 4);
-
-        let spills = self.load() + 2.0 * SKEW * self.load().sqrt() > PIECE_TOKENS.into();
-        let m = if direct {
-            1
-        } else {
-            self.tokens().min(if spills || self.used.is_none() { 2 } else { 1 } * PIECE_TOKENS)
+        let (strips, direct, slice_warps) = (self.problem.strips(), self.has_lone_rows(), self.slices(gpu));
+        let crowded = self.used.is_none() || self.load() + 2.0 * SKEW * self.load().sqrt() > PIECE_TOKENS.into();
+        let m = if direct { 1 } else { self.tokens().min(if crowded { 2 } else { 1 } * PIECE_TOKENS) };
+        // A few more jobs than expected must not start another wave.
+        let jobs = if direct { self.problem.m } else { (self.expected_jobs(m) * 9 / 8).min(self.most_jobs(m)) };
+        let strip_bytes = u64::from(self.problem.chunks()) * u64::from(self.problem.layout.tile_bytes());
+        let slots = 2 * gpu.multiprocessors;
+        let time = |parts: &u32| {
+            let waves = (u64::from(jobs) * u64::from(*parts)).div_ceil(slots.into());
+            waves * (START_BYTES + u64::from(strips.div_ceil(*parts)) * strip_bytes)
         };
-        let jobs = if direct { self.problem.m } else { self.expected_jobs(m) };
-        let widest = jobs.saturating_mul(strips).div_ceil(2 * gpu.multiprocessors).clamp(1, BLOCK_WARPS / slice_warps);
-        let plans = (1..=widest).rev().filter_map(|widest| {
-            let row_parts = strips.div_ceil(widest);
-            let (pieces, row_warps) = (m.div_ceil(PIECE_TOKENS), strips.div_ceil(row_parts));
-            let tile = StreamingTile { pieces, row_warps, warp_strips: 1, slice_warps, split: 1, resident: 2 };
-            let pipeline = Problem { m, ..self.problem }.streaming_pipeline(tile, Occupancy::Halves, 1, direct, gpu)?;
+        let row_parts = (1..=strips.min(slots)).min_by_key(time).expect("there is a strip");
+        let (part, problem) = (strips.div_ceil(row_parts), Problem { m, ..self.problem });
+        let mut plans = (1..=BLOCK_WARPS / slice_warps).rev().filter_map(|widest| {
+            let (pieces, passes) = (m.div_ceil(PIECE_TOKENS), part.div_ceil(widest));
+            let tile = StreamingTile {
+                pieces,
+                row_warps: part.div_ceil(passes),
+                warp_strips: 1,
+                slice_warps,
+                split: 1,
+                resident: 2,
+            };
+            // A job takes registers as a second piece of tokens would.
+            let roomy = StreamingTile { pieces: pieces + 1, ..tile }.has_registers(problem.decoder()) || widest == 1;
+            let pipeline =
+                problem.streaming_pipeline(tile, Occupancy::Halves, passes, direct, gpu).filter(|_| roomy)?;
             Some(Plan::Streaming(tile, Pipeline { blocks: row_parts, row_parts, ..pipeline }))
         });
-        { plans }.next().expect("one strip fits every format")
+        plans.next().expect("one strip fits every format")
+    }
+
+    /// The slices of K fix the order of a sum, so up to 16 tokens have those that a single one needs.
+    fn slices(&self, gpu: &Gpu) -> u32 {
+        if self.tokens() > REPRODUCIBLE_TOKENS {
+            return 1;
+        }
+        let lone_warps = self.used.unwrap_or(self.matrices).saturating_mul(self.problem.strips());
+        let wanted = (SATURATING_WARPS * gpu.multiprocessors).div_ceil(lone_warps);
+        let fitting = SLICED_BYTES / self.problem.layout.tile_bytes();
+        1 << wanted.min(self.problem.chunks() / 2).min(fitting).clamp(1, 4).ilog2()
     }
 
     /// Persistent blocks take whole tiles in turn. A tile is timed as if the jobs were one tall matrix.

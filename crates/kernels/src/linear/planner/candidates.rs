@@ -57,6 +57,7 @@ struct Stages {
     activation_bytes: u32,
     /// Stages of activations that one stage of weights lasts.
     ratio: u32,
+    most_activation_stages: u32,
     fewest_activation_stages: u32,
     fewest_flying_stages: u32,
     /// Stages of weights that a block goes through.
@@ -88,8 +89,8 @@ impl Stages {
         let shared_bytes = (gpu.shared_bytes - staging_bytes) / occupancy.resident() - RESERVED_BYTES;
         let (room, loads_ahead) = (shared_bytes.checked_sub(self.fixed_bytes)?, occupancy == Occupancy::Half);
         let left = room.checked_sub(self.wanted_weight_stages(room, loads_ahead) * weight_bytes)?;
-        let useful = (4 * self.ratio).min(8);
-        let activation_stages = left.checked_div(activation_bytes).map_or(1, |stages| stages.min(useful));
+        let activation_stages =
+            left.checked_div(activation_bytes).map_or(1, |stages| stages.min(self.most_activation_stages));
         let weight_stages = ((room - activation_stages * activation_bytes) / weight_bytes).min(MAX_STAGES);
         let too_large =
             self.steps * u64::from(weight_bytes) > HALF_OCCUPANCY_BYTES || weight_bytes > HALF_OCCUPANCY_STAGE_BYTES;
@@ -177,6 +178,7 @@ impl Problem {
             weight_bytes: tile.weight_stage(self.layout).bytes(),
             activation_bytes: if inline { 0 } else { tile.activation_stage_bytes(self.m) },
             ratio: 1,
+            most_activation_stages: 4,
             fewest_activation_stages: if inline { 1 } else { 2 },
             // With two pieces there is time to load ahead slowly, which delays the neighbour's activations less.
             fewest_flying_stages: if occupancy == Occupancy::Half && tile.pieces > 1 { 1 } else { 2 },
@@ -190,7 +192,8 @@ impl Problem {
         let sizes = &TILE_TOKENS[..(TILE_TOKENS.partition_point(|&size| size < tokens) + 1).min(TILE_TOKENS.len())];
         let fitted = |occupancy: Occupancy| {
             let whole = self.tiles(sizes, occupancy, 1).into_iter().filter(|tile| tile.slices() * tile.sharers == 1);
-            whole.filter_map(move |tile| {
+            // Narrow blocks would read wide activations from L2 too often.
+            whole.filter(move |tile| occupancy == Occupancy::Whole || tile.tokens <= 64).filter_map(move |tile| {
                 let pipeline = self.tiled_pipeline(tile, occupancy, 1, gpu)?;
                 Some((tile, Pipeline { blocks: occupancy.clusters(1, gpu), ..pipeline }))
             })
@@ -212,8 +215,6 @@ impl Problem {
     fn tiles(&self, sizes: &[u32], occupancy: Occupancy, split: u32) -> Vec<Tile> {
         // As (row groups, slabs, slice groups). Half a multiprocessor has the registers for one warpgroup.
         let warpgroups: &[(u32, u32, u32)] = match occupancy {
-            // Two stages of two warpgroups' strips would fill all of shared memory.
-            Occupancy::Whole if self.layout.tile_bytes() > 8 << 10 => &[(1, 1, 1)],
             Occupancy::Whole => &[(2, 1, 1), (2, 2, 1), (3, 1, 1), (4, 1, 1), (1, 1, 2)],
             _ => &[(1, 1, 1)],
         };
@@ -222,7 +223,8 @@ impl Problem {
         for &tokens in sizes {
             for &(row_groups, slabs, slice_groups) in warpgroups {
                 // A stage of activations is up to 32 KiB for a whole multiprocessor.
-                let stage_boxes = 1 << (256 / resident / slice_groups / tokens).clamp(1, 4).ilog2();
+                let stage_boxes =
+                    1 << (256 / resident / slice_groups / tokens).clamp(1, 4 / Tile::weight_parts(self.layout)).ilog2();
                 let tile =
                     Tile { tokens, row_groups, slabs, slice_groups, stage_boxes, sharers: 1, split, registers: 0 };
                 tiles.push(tile);
@@ -241,18 +243,31 @@ impl Problem {
 
     /// The rings of a block that takes that many `turns`, if they fit.
     fn tiled_pipeline(&self, tile: Tile, occupancy: Occupancy, turns: u64, gpu: &Gpu) -> Option<Pipeline> {
+        let parts = Tile::weight_parts(self.layout);
         let stages = Stages {
             fixed_bytes: BARRIER_BYTES + self.layout.codebook_bytes(),
             weight_bytes: tile.weight_stage(self.layout).bytes(),
             activation_bytes: tile.activation_stage_bytes(),
-            ratio: tile.step_stages(),
+            ratio: tile.step_stages() / parts,
+            most_activation_stages: (4 * tile.step_stages()).min(8),
             // A stage is released only once the next one is in use.
             fewest_activation_stages: 3,
             fewest_flying_stages: 2,
-            steps: turns * u64::from(self.chunks().div_ceil(tile.slices())),
+            steps: turns * u64::from(self.chunks().div_ceil(tile.slices()) * parts),
         };
         let pipeline = stages.fit(occupancy, self.stages_apart(), gpu);
         pipeline.filter(|pipeline| BARRIER_BYTES + tile.reduction().shared_bytes() <= pipeline.shared_bytes)
+    }
+
+    /// The tiles of tokens that a wave of `slots` clusters should span, to read the least from DRAM.
+    fn widest_band(&self, tile: Tile, slots: u32, gpu: &Gpu) -> u32 {
+        let (activations, weights) =
+            (tile.tokens * CHUNK_BYTES, tile.strips() * tile.sharers * self.layout.tile_bytes());
+        // Each half of L2 keeps its own copy of what every multiprocessor reads.
+        let staying = (gpu.l2_bytes / 3 / activations / self.chunks()).max(2);
+        // A wider band's activations come from DRAM again in each wave, as many bytes as its weights at best.
+        let balanced = (slots * weights / activations).isqrt();
+        if balanced > 2 * staying { balanced } else { staying }
     }
 
     fn add_tiled(&self, plans: &mut Vec<Plan>, tile: Tile, occupancy: Occupancy, gpu: &Gpu) {
@@ -265,10 +280,7 @@ impl Problem {
             return;
         }
         let Some(pipeline) = self.tiled_pipeline(tile, occupancy, turns.div_ceil(slots.into()), gpu) else { return };
-        // Each half of L2 keeps its own copy of what every multiprocessor reads.
-        let widest_band =
-            (u64::from(gpu.l2_bytes / 3) / (u64::from(tile.tokens) * u64::from(self.k) * 2)).max(2) as u32;
-        let band_tiles = token_tiles.div_ceil(token_tiles.div_ceil(widest_band));
+        let band_tiles = token_tiles.div_ceil(token_tiles.div_ceil(self.widest_band(tile, slots, gpu)));
         let mut add = |full_turns: u32, row_turns: u32| {
             let blocks = row_turns.saturating_mul(token_tiles).min(slots) * tile.cluster();
             let (row_parts, full_parts) = (row_turns * tile.sharers, full_turns * tile.sharers);

@@ -5,6 +5,7 @@
 //! rather than to predict times, and leave out the staging kernel.
 
 use super::{Gpu, Occupancy, Plan, Problem};
+use crate::linear::Tile;
 use crate::linear::epilogue::PIECE_TOKENS;
 use crate::packed::CHUNK;
 
@@ -65,7 +66,7 @@ const STREAMING: Costs = Costs {
     late_weights: 334.0,
     doubling: 0.599,
     l2_byte: 0.0,
-    crowding: 293.0,
+    crowding: 900.0,
 };
 
 const TILED: Costs = Costs {
@@ -144,7 +145,8 @@ impl Problem {
         let activation_bytes =
             real(work.steps) * in_block * real(work.tokens * CHUNK * 2) * blocks / real(work.sharers);
         let l2_bytes = activation_bytes + weight_bytes * real(self.m.div_ceil(work.tokens) - 1);
-        let stage_bytes = real(work.filled_tiles) * tile_bytes * working;
+        let parts = if let Plan::Tiled(..) = plan { Tile::weight_parts(self.layout) } else { 1 };
+        let stage_bytes = real(work.filled_tiles) * tile_bytes * working / real(parts);
         let queueing = 1.0 + costs.queueing * (2.0 * stage_bytes / 65536.0 - 1.0).max(0.0);
         let memory =
             (weight_bytes + costs.l2_share * l2_bytes) / costs.bytes_per_nanosecond * queueing + costs.gap[mode];
@@ -162,7 +164,7 @@ impl Problem {
                 decode * costs.alone,
             ),
         };
-        let weights = costs.weight_latency / real(pipeline.flying_stages);
+        let weights = costs.weight_latency * real(parts) / real(pipeline.flying_stages);
         let activations = costs.activation_latency * real(work.ratio) / real(pipeline.activation_stages);
         let mut steps = real(work.steps) * smooth_max(tile * real(work.warp_tiles), smooth_max(weights, activations));
         steps *= 1.0 - work.last_turn_saving / real(work.turns);
@@ -172,7 +174,7 @@ impl Problem {
         let per_piece = if work.slices > 1 { costs.reduce } else { costs.store };
         let epilogue = real(work.turns) * real(work.stage_tiles) * pieces * working * per_piece;
         let start = match ahead {
-            true if work.steps > pipeline.weight_stages => costs.late_weights,
+            true if work.steps > pipeline.weight_stages / parts => costs.late_weights,
             true => 0.0,
             false => costs.first_byte * stage_bytes,
         };
