@@ -30,7 +30,9 @@ pub enum Error {
     NoQuantizer(Format),
     #[error("the weight at row {row}, column {column} is {value}: only finite values can be quantized, so replace it")]
     NonFinite { row: usize, column: usize, value: f32 },
-    #[error("row {row} has a scale or zero of {value:e}, which is not finite in {dtype}: use smaller, finite weights")]
+    #[error(
+        "row {row} has a scale, zero or weight of {value:e}, which is not finite in {dtype}: use smaller, finite weights"
+    )]
     Scale { row: usize, value: f32, dtype: DType },
     #[error("the code at row {row}, column {column} is {code}: int4 codes are signed, from -8 to 7")]
     Code { row: usize, column: usize, code: i8 },

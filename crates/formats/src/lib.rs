@@ -7,10 +7,11 @@ mod dtype;
 mod error;
 mod matrix;
 mod names;
-mod quantize;
+pub mod quantize;
 
 pub use catalog::{Affine, Bits, Format, Group, Int4, Int4Mode, Shift};
 pub use checkpoint::Checkpoint;
 pub use dtype::DType;
 pub use error::{Error, FileProblem, LayerProblem, Result};
 pub use matrix::Matrix;
+pub use quantize::mix::Mix;

@@ -32,6 +32,7 @@ pub fn define(kernel: &Kernel, architecture: Option<Architecture>) -> KernelDefi
     match *kernel {
         Kernel::Packed(kernel) => kernel.define(b, target),
         Kernel::Raw(kernel) => kernel.define(b),
+        Kernel::Quantize(kernel) => kernel.define(b, target),
         Kernel::Stage(kernel) => {
             let arguments = StageArguments::declare(b);
             stage::stage::expand(&b.scope, &arguments, kernel);

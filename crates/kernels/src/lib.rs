@@ -10,6 +10,7 @@ mod kernel;
 pub mod linear;
 pub mod packed;
 mod ptx;
+pub mod quantize;
 mod target;
 
 pub use architecture::Architecture;

@@ -151,8 +151,8 @@ impl Backend for Cuda {
         Ok(Storage::new(Packed::from_blocks(self.queue.immediate("packing weights")?, blocks.get(), view)?))
     }
 
-    fn quantize(&self, _: &QuantizeOp, _: &Storage, _: &Storage) -> Result<()> {
-        todo!()
+    fn quantize(&self, op: &QuantizeOp, x: &Storage, blocks: &Storage) -> Result<()> {
+        self.write_blocks(op, x, blocks)
     }
 
     fn pack(&self, matrix: &Matrix, view: &WeightView) -> Result<Storage> {

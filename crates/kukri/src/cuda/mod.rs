@@ -7,6 +7,7 @@ mod context;
 mod error;
 mod lookup;
 mod memory;
+mod quantize;
 mod queue;
 mod weights;
 

@@ -24,6 +24,7 @@ const UNTUNED_TOKENS: [u32; 4] = [3, 17, 100, 777];
 pub fn kernels() -> Vec<(String, Kernel)> {
     let mut uses = vec![("ceiling".to_owned(), vec![Kernel::ReadCeiling, Kernel::MultiplyCeiling])];
     uses.extend(crate::blocks::uses());
+    uses.extend(crate::quantize::uses());
     uses.extend(calls().iter().map(|call| {
         let op = &call.op;
         let fused = op.options.activation.map_or(String::new(), |activation| format!("_{activation:?}"));

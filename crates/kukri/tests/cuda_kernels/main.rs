@@ -6,6 +6,7 @@ mod blocks;
 mod cache;
 mod common;
 mod missing;
+mod quantize;
 
 use kukri::cuda::{self, kernels::Kernel};
 use libtest_mimic::{Arguments, Failed, Trial};

@@ -20,6 +20,7 @@ mod large;
 mod lookup;
 mod multistage;
 mod properties;
+mod quantize;
 mod ragged;
 mod refusals;
 mod stack;
@@ -50,6 +51,7 @@ fn main() -> ExitCode {
     lookup::register(&mut suite);
     multistage::register(&mut suite);
     properties::register(&mut suite);
+    quantize::register(&mut suite);
     ragged::register(&mut suite);
     refusals::register(&mut suite);
     views::register(&mut suite);
