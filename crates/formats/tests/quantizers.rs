@@ -1,7 +1,8 @@
 //! The quantizers and mixes against ggml and llama.cpp. The fixtures come from `fixtures/quantizers/record.py`.
 
-use kukri_formats::{Affine, Checkpoint, DType, Format, Group, Int4, Int4Mode, Matrix, Result, Shift};
+use kukri_formats::{Affine, Checkpoint, DType, Format, Group, Int4, Int4Mode, Matrix, Mix, Result, Shift};
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 const LEGACY: [Format; 5] = [Format::Q4_0, Format::Q4_1, Format::Q5_0, Format::Q5_1, Format::Q8_0];
@@ -189,7 +190,7 @@ fn mixes_choose_as_llama_cpp_does() -> Result<()> {
             }
             // As in a safetensors file, where layer 10 comes before layer 2.
             tensors.sort_by(|a, b| a.0.cmp(&b.0));
-            let chosen = Format::mix(mix)?.formats(tensors.iter().map(|(name, shape, _)| (&name[..], &shape[..])));
+            let chosen = Mix::from_str(mix)?.formats(tensors.iter().map(|(name, shape, _)| (&name[..], &shape[..])));
             assert_eq!(chosen.len(), tensors.len());
             for ((name, shape, expected), chosen) in tensors.iter().zip(chosen) {
                 assert_eq!(chosen, *expected, "{mix}: {name} of {shape:?}");
@@ -204,7 +205,7 @@ fn mixes_choose_as_llama_cpp_does() -> Result<()> {
 fn rows_that_are_no_multiple_of_32_become_f16() -> Result<()> {
     for mix in ["q4_k_m", "q4_0", "q8_0", "int4"] {
         let tensors = ["output.weight", "blk.0.attn_q.weight"].map(|name| (name, &[8, 200][..]));
-        assert_eq!(Format::mix(mix)?.formats(tensors), [Some(Format::Dense(DType::F16)); 2], "{mix}");
+        assert_eq!(Mix::from_str(mix)?.formats(tensors), [Some(Format::Dense(DType::F16)); 2], "{mix}");
     }
     Ok(())
 }
@@ -213,16 +214,16 @@ fn rows_that_are_no_multiple_of_32_become_f16() -> Result<()> {
 fn int4_falls_back_to_smaller_groups() -> Result<()> {
     let tensors = [("a.weight", &[8, 256][..]), ("b.weight", &[8, 576]), ("b.bias", &[8, 576]), ("c.weight", &[])];
     let expected = [Some(Format::Int4(Int4::default())), Some(int4(Int4Mode::Scaled)), None, None];
-    assert_eq!(Format::mix("int4")?.formats(tensors), expected);
+    assert_eq!(Mix::from_str("int4")?.formats(tensors), expected);
     Ok(())
 }
 
 #[test]
 fn mixes_parse_from_what_they_display() -> Result<()> {
     for name in Format::named().map(|format| format.to_string()).chain(["q4_k_m".into()]) {
-        assert_eq!(Format::mix(&name.to_uppercase())?.to_string(), name);
+        assert_eq!(Mix::from_str(&name.to_uppercase())?.to_string(), name);
     }
-    assert!(Format::mix("q4_k_s").unwrap_err().to_string().contains("\"q4_k_s\": use one of q4_k_m, "));
+    assert!(Mix::from_str("q4_k_s").unwrap_err().to_string().contains("\"q4_k_s\": use one of q4_k_m, "));
     Ok(())
 }
 

@@ -29,13 +29,6 @@ impl Mix {
     }
 }
 
-impl Format {
-    /// The mix of this name; the same as parsing one.
-    pub fn mix(name: &str) -> Result<Mix> {
-        name.parse()
-    }
-}
-
 impl FromStr for Mix {
     type Err = Error;
 
