@@ -88,10 +88,8 @@ impl Fetcher {
         self.next.wait_until_empty();
         let codebook_bytes = comptime![layout.codebook_bytes()];
         barrier_expect(self.next.full_barrier(), bytes + select(self.fetched == 0, codebook_bytes, 0u32));
-        if comptime![codebook_bytes > 0] {
-            if self.fetched == 0 {
-                copy_bytes(self.codebook, product.codebook, codebook_bytes, self.next.full_barrier());
-            }
+        if comptime![codebook_bytes > 0] && self.fetched == 0 {
+            copy_bytes(self.codebook, product.codebook, codebook_bytes, self.next.full_barrier());
         }
     }
 }

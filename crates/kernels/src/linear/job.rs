@@ -53,7 +53,7 @@ impl Product {
             product.sum_scale *= power_of_two(-exponent);
             Job { product, first_token: entry.extract(1usize) }
         } else {
-            Job { product: self.clone(), first_token: index * tokens }
+            Job { product: *self, first_token: index * tokens }
         }
     }
 
@@ -71,7 +71,7 @@ impl Product {
     }
 
     fn of_matrix(&self, matrix: u32) -> Product {
-        let mut product = self.clone();
+        let mut product = *self;
         product.weights += u64::cast_from(matrix) * self.matrix_bytes;
         product.output.bias.address = self.output.bias.at(matrix, 0u32);
         product

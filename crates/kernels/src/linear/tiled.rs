@@ -369,24 +369,31 @@ fn multiply(
             factors.push(load_factors(weights.data() + offsets[slab], codebook, product.gain, decoder));
         }
         let mut loaded = Sequence::<Quarter>::new();
-        loaded.push(load_quarter(weights.data() + offsets[0usize], &factors[0usize], 0u32, decoder));
         #[unroll]
         for quarter in 0..4u32 {
             #[unroll]
             for slab in 0..slabs {
                 let starts_stage = comptime![quarter.is_multiple_of(boxes) && slab == 0];
                 let batch = comptime![quarter as usize * slabs + slab];
-                let fragments = decode(&loaded[batch], decoder);
-                if comptime![batch + 1 < 4 * slabs] {
-                    let (next_quarter, next_slab) = comptime![(((batch + 1) / slabs) as u32, (batch + 1) % slabs)];
-                    if comptime![stage.parts > 1 && next_slab == 0] {
-                        weights.release();
-                        weights.wait_until_full();
-                    }
+                if comptime![stage.parts > 1 && quarter > 0 && slab == 0] {
+                    weights.release();
+                    weights.wait_until_full();
+                }
+                if comptime![batch == 0 || decoder.is_dense()] {
                     // Where the tile would start, had its earlier quarters come with this one.
-                    let start = weights.data() + offsets[next_slab]
-                        - comptime![next_quarter % stage.parts * stage.part_bytes()];
-                    loaded.push(load_quarter(start, &factors[next_slab], next_quarter, decoder));
+                    let start = weights.data() + offsets[slab] - comptime![quarter % stage.parts * stage.part_bytes()];
+                    loaded.push(load_quarter(start, &factors[slab], quarter, decoder));
+                }
+                let fragments = decode(&loaded[batch], decoder);
+                // Dense weights would load straight into a later wgmma's operands, which serializes them all.
+                if comptime![batch + 1 < 4 * slabs && !decoder.is_dense()] {
+                    let (next_quarter, next_slab) = comptime![(((batch + 1) / slabs) as u32, (batch + 1) % slabs)];
+                    loaded.push(load_quarter(
+                        weights.data() + offsets[next_slab],
+                        &factors[next_slab],
+                        next_quarter,
+                        decoder,
+                    ));
                 }
                 if comptime![starts_stage] {
                     activations.wait_until_full();

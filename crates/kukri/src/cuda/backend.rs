@@ -61,7 +61,8 @@ impl Cuda {
     }
 
     pub fn plan(&self, call: &Call) -> Result<Plan> {
-        static PLANS: LazyLock<Mutex<HashMap<(DeviceId, Kernels, Groups), Plan>>> = LazyLock::new(Mutex::default);
+        type Question = (DeviceId, Kernels, Groups);
+        static PLANS: LazyLock<Mutex<HashMap<Question, Plan>>> = LazyLock::new(Mutex::default);
         let Some(groups) = call.groups() else { return Ok(self.context().plan(&call.problem(), self.kernels)?) };
         let gpu = self.context().gpu(self.kernels)?;
         Ok(*PLANS.lock().unwrap().entry((self.id(), self.kernels, groups)).or_insert_with(|| {
