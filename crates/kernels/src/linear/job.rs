@@ -30,6 +30,7 @@ pub struct Job {
 }
 
 #[cube]
+#[allow(clippy::clone_on_copy, reason = "a kernel cannot dereference a struct")]
 impl Product {
     /// How many jobs there are, in tiles of `tokens`.
     pub fn job_count(&self, #[comptime] tokens: u32, #[comptime] listed: bool) -> u32 {
@@ -53,7 +54,7 @@ impl Product {
             product.sum_scale *= power_of_two(-exponent);
             Job { product, first_token: entry.extract(1usize) }
         } else {
-            Job { product: *self, first_token: index * tokens }
+            Job { product: self.clone(), first_token: index * tokens }
         }
     }
 
@@ -71,7 +72,7 @@ impl Product {
     }
 
     fn of_matrix(&self, matrix: u32) -> Product {
-        let mut product = *self;
+        let mut product = self.clone();
         product.weights += u64::cast_from(matrix) * self.matrix_bytes;
         product.output.bias.address = self.output.bias.at(matrix, 0u32);
         product
