@@ -4,7 +4,9 @@ use serde_json::{Value, json};
 use std::path::Path;
 use std::process::{Command, Output};
 
-const QUICK_BENCH: &str = "bench gemm --device cpu --iterations 1 --warmup 0 --m 1,17 -o json";
+/// Exact products have the tightest bound, and layers of a few rows are too small to average out rounding.
+const QUICK_BENCH: &str =
+    "bench gemm --device cpu --iterations 1 --warmup 0 --m 1,17 --precision exact --dtype f32 -o json";
 
 /// Whether the command succeeded, its table, and its standard error.
 fn kukri(line: &str, checkpoint: &str) -> (bool, Vec<Value>, String) {
