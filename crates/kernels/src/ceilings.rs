@@ -16,6 +16,8 @@ arguments! {
     pub struct Probe {
         pub address: u64,
         pub rounds: u32,
+        /// Nonzero where Hopper is to use the instruction that the other cards have.
+        pub by_mma: u32,
     }
 }
 
@@ -23,16 +25,20 @@ arguments! {
 pub fn read(address: u64, bytes: usize) -> (Launch, f64) {
     let block_bytes = (THREADS * LOADS_IN_FLIGHT * 16) as usize;
     let blocks = bytes / block_bytes;
-    let launch = Launch::new(Kernel::ReadCeiling, blocks as u32, 0, &Probe { address, rounds: 1 });
+    let launch = Launch::new(Kernel::ReadCeiling, blocks as u32, 0, &Probe { address, ..Probe::default() });
     (launch, (blocks * block_bytes) as f64)
 }
 
 /// A launch of bf16 products on noise, and its operations. It may overwrite the word at `address`.
 pub fn multiply(address: u64, gpu: &Gpu, rounds: u32) -> (Launch, f64) {
-    let multiprocessors = gpu.multiprocessors;
-    let launch = Launch::new(Kernel::MultiplyCeiling, multiprocessors, OPERAND_BYTES, &Probe { address, rounds });
+    let launch = Launch::new(
+        Kernel::MultiplyCeiling,
+        gpu.multiprocessors,
+        OPERAND_BYTES,
+        &Probe { address, rounds, by_mma: u32::from(!gpu.runs_hopper_kernels()) },
+    );
     let per_round = 2 * (THREADS / 2) * TOKENS * 64;
-    (launch, f64::from(multiprocessors) * f64::from(rounds) * f64::from(per_round))
+    (launch, f64::from(gpu.multiprocessors) * f64::from(rounds) * f64::from(per_round))
 }
 
 #[cube]
@@ -51,15 +57,9 @@ pub(crate) fn read_memory(probe: &Probe) {
     keep(digest, probe);
 }
 
+/// In a round each warp multiplies one strip by [`TOKENS`] tokens of 64 columns.
 #[cube]
-pub(crate) fn multiply_noise(probe: &Probe, #[comptime] _wgmma: bool) {
-    declare_accumulators(comptime![TOKENS / 2]);
-    let operand = declare_shared();
-    for word in range_stepped(UNIT_POS, OPERAND_BYTES / 4, THREADS) {
-        store::<u32, u32>(operand + word * 4, noise(word), 4u32);
-    }
-    fence_async();
-    sync_cube();
+pub(crate) fn multiply_noise(probe: &Probe, #[comptime] wgmma: bool) {
     let mut fragments = Sequence::<U32x4>::new();
     #[unroll]
     for step in 0..4u32 {
@@ -70,13 +70,58 @@ pub(crate) fn multiply_noise(probe: &Probe, #[comptime] _wgmma: bool) {
         }
         fragments.push(fragment);
     }
+    let mut sum = 0f32;
+    if comptime![!wgmma] || probe.by_mma != 0 {
+        sum = sum_by_mma(&fragments, probe.rounds);
+    } else if comptime![wgmma] {
+        sum = sum_by_wgmma(&fragments, probe.rounds);
+    }
+    keep(u32::reinterpret(sum), probe);
+}
+
+#[cube]
+fn sum_by_mma(fragments: &Sequence<U32x4>, rounds: u32) -> f32 {
+    let pieces = comptime![TOKENS as usize / 8];
+    let mut sums = Array::<F32x4>::new(pieces);
+    let mut operands = Sequence::<u32>::new();
+    #[unroll]
+    for piece in 0..pieces {
+        sums[piece] = F32x4::new(0f32);
+        operands.push(noise(UNIT_POS * 64 + 2 * piece as u32));
+        operands.push(noise(UNIT_POS * 64 + 2 * piece as u32 + 1));
+    }
+    for _round in 0..rounds {
+        #[unroll]
+        for index in 0..comptime![4 * pieces] {
+            let (step, piece) = comptime![(index / pieces, index % pieces)];
+            let (low, high) = (operands[comptime![2 * piece]], operands[comptime![2 * piece + 1]]);
+            sums[piece] = mma(fragments[step], low, high, sums[piece], DType::Bf16);
+        }
+    }
+    let mut total = 0f32;
+    #[unroll]
+    for piece in 0..pieces {
+        total += sums[piece].extract(0usize);
+    }
+    total
+}
+
+#[cube]
+fn sum_by_wgmma(fragments: &Sequence<U32x4>, rounds: u32) -> f32 {
+    declare_accumulators(comptime![TOKENS / 2]);
+    let operand = declare_shared();
+    for word in range_stepped(UNIT_POS, OPERAND_BYTES / 4, THREADS) {
+        store::<u32, u32>(operand + word * 4, noise(word), 4u32);
+    }
+    fence_async();
+    sync_cube();
     clear_accumulators(comptime![TOKENS / 2]);
-    for _round in 0..probe.rounds {
-        wgmma_batch(&fragments, operand, 0u32, TOKENS, DType::Bf16);
+    for _round in 0..rounds {
+        wgmma_batch(fragments, operand, 0u32, TOKENS, DType::Bf16);
         wgmma_wait(1u32);
     }
     wgmma_wait(0u32);
-    keep(u32::reinterpret(accumulators(0u32).extract(0usize)), probe);
+    accumulators(0u32).extract(0usize)
 }
 
 /// Two bf16 values with random signs and mantissas: the tensor cores draw less power, and so run faster, on zeros.

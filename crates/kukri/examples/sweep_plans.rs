@@ -1,7 +1,7 @@
 //! Times the planner's candidates on a GPU, as CSV: the data that its estimates are fitted to.
 //!
-//! `sweep_plans SLACK TYPE:DTYPE:N:K:M,M,... ...` takes those estimated within SLACK times the best,
-//! and checks each against the exact product.
+//! `sweep_plans KERNELS SLACK MOST TYPE:DTYPE:N:K:M,M,... ...` takes up to MOST of those estimated within SLACK times
+//! the best, and checks each against the exact product.
 
 use kukri::cuda::kernels::linear::{Call, Plan, Problem};
 use kukri::cuda::kernels::packed::Layout;
@@ -21,11 +21,13 @@ struct Sweep {
 }
 
 fn main() -> Result<()> {
-    let device = Device::cuda(0)?;
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let [kernels, slack, most, sweeps @ ..] = &arguments[..] else {
+        return Err("give KERNELS SLACK MOST, then TYPE:DTYPE:N:K:M,M,...".into());
+    };
+    let (device, slack, most) = (Device::cuda(0)?.with_kernels(kernels.parse()?)?, slack.parse()?, most.parse()?);
     eprintln!("{:?}", device.gpu()?);
-    let mut arguments = std::env::args().skip(1);
-    let slack = arguments.next().ok_or("give a slack, then TYPE:DTYPE:N:K:M,M,...")?.parse()?;
-    let sweeps = arguments.map(|text| Sweep::parse(&text, slack, &device)).collect::<Result<Vec<_>>>()?;
+    let sweeps = sweeps.iter().map(|text| Sweep::parse(text, slack, most, &device)).collect::<Result<Vec<_>>>()?;
 
     let mut kernels = HashSet::new();
     for Sweep { dtype, cells } in &sweeps {
@@ -41,7 +43,7 @@ fn main() -> Result<()> {
 }
 
 impl Sweep {
-    fn parse(text: &str, slack: f64, device: &Device) -> Result<Sweep> {
+    fn parse(text: &str, slack: f64, most: usize, device: &Device) -> Result<Sweep> {
         let [name, dtype, n, k, tokens] = text.split(':').collect::<Vec<_>>()[..] else {
             return Err(format!("{text} is not TYPE:DTYPE:N:K:M,M,...").into());
         };
@@ -54,10 +56,14 @@ impl Sweep {
         let cell = |m: &str| {
             let problem =
                 Problem { layout, x: dtype, m: m.parse()?, n: n.parse()?, k: k.parse()?, precision: Precision::Fast };
-            let limit = slack * problem.estimate(&problem.plan(&gpu), &gpu);
-            let mut plans = problem.candidates(&gpu);
-            plans.retain(|plan| problem.estimate(plan, &gpu) <= limit);
-            Ok((problem, plans))
+            let (chosen, estimate) = (problem.plan(&gpu), |plan: &Plan| problem.estimate(plan, &gpu));
+            let mut others = problem.candidates(&gpu);
+            others.retain(|plan| *plan != chosen && estimate(plan) <= slack * estimate(&chosen));
+            others.sort_by_cached_key(|plan| estimate(plan).to_bits());
+            // Ever further apart, so that the best are all there and the rest are sampled.
+            let skipped = others.len().saturating_sub(most);
+            let sample = (0..most - 1).filter_map(|rank| others.get(rank + skipped * rank.pow(3) / most.pow(3)));
+            Ok((problem, [chosen].into_iter().chain(sample.copied()).collect()))
         };
         Ok(Sweep { dtype, cells: tokens.split(',').map(cell).collect::<Result<_>>()? })
     }
@@ -85,7 +91,7 @@ impl Sweep {
                 times.sort();
                 let microseconds = times[1].as_secs_f64() * 1e6 / (rounds * copies) as f64;
                 let error = distance(&last(&y)?.to_f32()?, &expected);
-                let (estimate, chosen) = (problem.estimate(plan, &gpu), *plan == problem.plan(&gpu));
+                let (estimate, chosen) = (problem.estimate(plan, &gpu), *plan == plans[0]);
                 let cell = format!("{},{},{n},{k},{m}", layout.format, self.dtype);
                 println!("{cell},{microseconds:.2},{estimate:.2},{error:.1e},{chosen},\"{plan:?}\"");
             }

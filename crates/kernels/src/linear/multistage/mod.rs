@@ -1,65 +1,80 @@
-//! The product on every card since Ampere: `cp.async` and `mma.sync`.
-#![allow(unused)]
+//! The product on every card since Ampere: `cp.async` and `mma.sync`, in 99 KB of shared memory.
+//!
+//! `product` is the kernel. It reads its operands from a `ring`, and sums them as `halves` or as `int8`.
+//! Before it may come `quantize`, and after it `combine`. `candidates` and `cost` plan some `work`, and `launches` carry a plan out.
 
-use super::epilogue::Epilogue;
-use super::fragment::Decoder;
-use super::{Gpu, Problem, Product, Staging};
-use crate::{Launch, Shape};
+mod candidates;
+mod combine;
+mod cost;
+mod halves;
+mod int8;
+mod launches;
+mod product;
+mod quantize;
+mod ring;
+mod runs;
+mod tile;
+mod work;
+
+pub use combine::Combining;
+pub(super) use launches::Operands;
+pub use product::ProductKernel;
+pub use quantize::Quantizing;
+pub use tile::Tile;
+pub(super) use work::candidates;
+pub use work::plan_jobs;
+
+use crate::Shape;
+use crate::arguments::Argument;
 use cubecl::prelude::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Kernel;
+pub enum Kernel {
+    Quantize(Quantizing),
+    Product(ProductKernel),
+    Combine(Combining),
+}
 
+/// There is a block for each part of the rows, tile of tokens and share of K.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Plan;
-
-/// What a call's kernels depend on, beside the plan.
-pub(super) struct Operands {
-    pub problem: Problem,
-    pub decoder: Decoder,
-    pub epilogue: Epilogue,
-    /// What the stage kernel did first, if it ran.
-    pub staging: Option<Staging>,
-    /// Runs of four of the caller's activations are contiguous and aligned.
-    pub aligned: bool,
+#[non_exhaustive]
+pub struct Plan {
+    pub tile: Tile,
+    /// Runs that the strips are dealt into.
+    pub row_parts: u32,
+    /// Blocks that take different slices of K. If more than one, a second kernel adds their sums.
+    pub split: u32,
+    /// Tiles of tokens whose activations stay in L2 together.
+    pub band_tiles: u32,
+    /// Blocks that fit on a multiprocessor.
+    pub resident: u32,
+    /// What a block asks for, which may be more than it uses.
+    pub shared_bytes: u32,
 }
 
 impl Kernel {
     pub(crate) fn shape(&self) -> Shape {
-        todo!()
+        match self {
+            Kernel::Quantize(_) => Quantizing::shape(),
+            Kernel::Product(kernel) => kernel.shape(),
+            Kernel::Combine(_) => Combining::shape(),
+        }
     }
 
     pub(crate) fn define(&self, builder: &mut KernelBuilder) {
-        todo!()
-    }
-}
-
-pub(super) fn candidates(problem: &Problem, gpu: &Gpu) -> Vec<Plan> {
-    todo!()
-}
-
-impl Plan {
-    pub(super) fn quantizes(&self) -> bool {
-        todo!()
-    }
-
-    pub(super) fn slices(&self) -> u32 {
-        todo!()
-    }
-
-    pub(super) fn estimate(&self, problem: &Problem, gpu: &Gpu) -> f64 {
-        todo!()
-    }
-
-    pub(super) fn scratch_bytes(&self, problem: &Problem) -> usize {
-        todo!()
-    }
-
-    pub(super) fn kernels(&self, operands: &Operands) -> Vec<crate::Kernel> {
-        todo!()
-    }
-
-    pub(super) fn launches(&self, operands: &Operands, product: Product, scratch: u64) -> Vec<Launch> {
-        todo!()
+        match *self {
+            Kernel::Quantize(kernel) => {
+                let arguments = quantize::Arguments::declare(builder);
+                quantize::quantize::expand(&builder.scope, &arguments, kernel);
+            }
+            Kernel::Product(kernel) => {
+                let arguments = product::Arguments::declare(builder);
+                product::product::expand(&builder.scope, &arguments, kernel);
+            }
+            Kernel::Combine(kernel) => {
+                let arguments = combine::Arguments::declare(builder);
+                combine::combine::expand(&builder.scope, &arguments, kernel);
+            }
+        }
     }
 }

@@ -106,18 +106,18 @@ impl Problem {
     }
 
     /// The slices of K fix the order of a sum, so one count must serve from the fewest tokens to the most.
-    fn reproducible_slices(&self, gpu: &Gpu) -> u32 {
+    fn reproducible_slices(&self, gpu: &Gpu) -> [u32; 2] {
         let ends = [1, REPRODUCIBLE_TOKENS].map(|m| Problem { m, ..*self }).map(|end| (end, end.candidates(gpu)));
         let total = |slices| {
             let times = ends.iter().map(|(end, plans)| end.fastest(plans, Some(slices), gpu));
             times.map(|best| best.map_or(f64::INFINITY, |(time, _)| time)).sum::<f64>()
         };
-        let counts: std::collections::BTreeSet<u32> = ends[1].1.iter().map(Plan::slices).collect();
+        let counts: std::collections::BTreeSet<_> = ends[1].1.iter().map(Plan::slicing).collect();
         counts.into_iter().min_by(|&a, &b| total(a).total_cmp(&total(b))).expect("one slice is always possible")
     }
 
-    fn fastest(&self, plans: &[Plan], slices: Option<u32>, gpu: &Gpu) -> Option<(f64, Plan)> {
-        let allowed = plans.iter().filter(|plan| slices.is_none_or(|slices| plan.slices() == slices));
+    fn fastest(&self, plans: &[Plan], slices: Option<[u32; 2]>, gpu: &Gpu) -> Option<(f64, Plan)> {
+        let allowed = plans.iter().filter(|plan| slices.is_none_or(|slices| plan.slicing() == slices));
         allowed.map(|plan| (self.estimate(plan, gpu), *plan)).min_by(|a, b| a.0.total_cmp(&b.0))
     }
 }
@@ -128,8 +128,13 @@ impl Plan {
         match self {
             Plan::Streaming(tile, _) => tile.slices(),
             Plan::Tiled(tile, _) => tile.slices(),
-            Plan::Multistage(plan) => plan.slices(),
+            Plan::Multistage(plan) => plan.tile.teams * plan.split,
             Plan::Exact => 1,
         }
+    }
+
+    /// The order of that sum: how many slices are added up first, and how many such totals there are.
+    fn slicing(&self) -> [u32; 2] {
+        if let Plan::Multistage(plan) = self { [plan.tile.teams, plan.split] } else { [self.slices(), 1] }
     }
 }

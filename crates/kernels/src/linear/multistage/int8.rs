@@ -1,0 +1,288 @@
+//! The main loop on int8 activations.
+//!
+//! Every group's integer product must be scaled before it is summed, so what bounds this loop is instructions for
+//! each output. It takes two. A product starts from the bits of [`MAGIC`] and so arrives as a float; one fused
+//! multiply-add takes that off again and applies the token's scale, and another applies the weights' and sums.
+//!
+//! Weights that lean to one side are `scale * (code - pivot) + middle`. Only the first term meets rounded
+//! activations. The middles meet their true sums, in one small product for each chunk.
+
+use super::Tile;
+use super::product::{Corner, ProductKernel};
+use super::quantize::{MAGIC, QUANTIZED_LINE_BYTES, quarter_sums, sums_bytes};
+use super::ring::Ring;
+use crate::Target;
+use crate::linear::Product;
+use crate::linear::epilogue::PIECE_TOKENS;
+use crate::linear::fragment::load_stream;
+use crate::packed::decode::{code_pair, factor, level_quad, zero_point};
+use crate::packed::{Layout, QUARTER};
+use crate::ptx::*;
+use cubecl::prelude::*;
+use kukri_formats::description::Meaning;
+
+const PIECE_BYTES: u32 = PIECE_TOKENS * QUANTIZED_LINE_BYTES;
+const SIGN_BITS: u32 = 0x8080_8080;
+
+impl Layout {
+    /// Whether the weights can meet int8 activations.
+    pub fn has_int8_product(self) -> bool {
+        matches!(self.description().meaning, Meaning::Integer | Meaning::Levels(_))
+    }
+
+    /// What brings the unsigned values to signed bytes.
+    fn pivot(self) -> i32 {
+        if self.description().is_asymmetric() { 1 << (self.value_bits() - 1) } else { self.value_bias() }
+    }
+
+    /// How far up its byte a code goes. At the top, one whose pivot is mid-range only needs its first bit flipped.
+    fn byte_lift(self) -> u32 {
+        let is_centred = self.pivot() == 1 << (self.value_bits() - 1) && self.description().code.step() == 1;
+        if is_centred { 8 - self.value_bits() } else { 0 }
+    }
+
+    /// The products that 32 columns take.
+    pub(super) fn products_in_32(self) -> u32 {
+        self.groups_per_quarter().div_ceil(2)
+    }
+}
+
+impl Tile {
+    /// The pieces that a warp multiplies behind one branch.
+    ///
+    /// The assembler starts every product that it can reach, and would run out of registers for their results.
+    fn batch_pieces(self) -> u32 {
+        let suits = |batch: &u32| {
+            self.pieces.is_multiple_of(*batch) && batch * self.warp_strips * 4 <= self.sum_registers().min(64)
+        };
+        (2..=self.pieces).step_by(2).filter(suits).last().unwrap_or(2)
+    }
+}
+
+#[cube]
+pub fn sum(
+    sums: &mut Array<F32x4>,
+    ring: &Ring,
+    product: &Product,
+    corner: &Corner,
+    #[comptime] kernel: ProductKernel,
+) {
+    let (strips, layout) = comptime![(kernel.tile.warp_strips, kernel.decoder.layout)];
+    for turn in 0..ring.turns {
+        ring.enter(product, corner, turn, 0u32);
+        // For each strip, and each group of this lane's quarter, the scales of the quad's two rows.
+        let mut scales = Sequence::<Sequence<f32>>::new();
+        #[unroll]
+        for strip in 0..strips {
+            let header = load_header(ring.header_tile(turn, strip), layout);
+            let own = group_scales(&header, product.gain, layout);
+            add_middles(sums, &header, &own, product.gain, ring.sums(turn), strip, kernel);
+            scales.push(own);
+        }
+        #[unroll]
+        for quarter in 0..4u32 {
+            if comptime![quarter > 0] {
+                ring.enter(product, corner, turn, quarter);
+            }
+            let mut codes = Sequence::<Sequence<u32>>::new();
+            #[unroll]
+            for strip in 0..strips {
+                let mut words = Sequence::<u32>::new();
+                load_stream(&mut words, ring.codes(turn, quarter, strip), comptime![layout.code_stream()]);
+                codes.push(words);
+            }
+            let lines = ring.lines(product, turn, quarter);
+            #[unroll]
+            for half in 0..2u32 {
+                let mut weights = Sequence::<Weights>::new();
+                #[unroll]
+                for strip in 0..comptime![strips as usize] {
+                    weights.push(Weights::new(&codes[strip], &scales[strip], quarter, half, layout));
+                }
+                let tokens = ring.tokens_at(product, corner, turn, comptime![quarter * QUARTER + half * 32]);
+                let batch = comptime![kernel.tile.batch_pieces()];
+                #[unroll]
+                for index in 0..comptime![kernel.tile.pieces / batch] {
+                    if ring.own_token + comptime![index * batch * PIECE_TOKENS] < tokens {
+                        add_batch(sums, &weights, lines, half, comptime![index * batch], kernel);
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[cube]
+fn load_header(tile: u32, #[comptime] layout: Layout) -> Sequence<u32> {
+    let mut header = Sequence::<u32>::new();
+    #[unroll]
+    for stream in 0..comptime![layout.header_streams().len()] {
+        load_stream(&mut header, tile, comptime![layout.header_streams()[stream]]);
+    }
+    header
+}
+
+/// These make up for [`Layout::byte_lift`].
+#[cube]
+fn group_scales(header: &Sequence<u32>, gain: f32, #[comptime] layout: Layout) -> Sequence<f32> {
+    let shrinkage = gain * comptime![0.5f32.powi(layout.byte_lift() as i32)];
+    let mut scales = Sequence::<f32>::new();
+    #[unroll]
+    for index in 0..comptime![2 * layout.groups_per_quarter()] {
+        scales.push(factor(header, shrinkage, false, comptime![index % 2], comptime![index / 2], layout, Target::Cuda));
+    }
+    scales
+}
+
+/// Lane `t` of a quad has the header of quarter `t`, which is just where a tensor core wants columns `t` and `t + 4`.
+#[cube]
+fn add_middles(
+    sums: &mut Array<F32x4>,
+    header: &Sequence<u32>,
+    scales: &Sequence<f32>,
+    gain: f32,
+    token_sums: u32,
+    #[comptime] strip: u32,
+    #[comptime] kernel: ProductKernel,
+) {
+    let (layout, pieces) = comptime![(kernel.decoder.layout, kernel.tile.pieces)];
+    let (count, description) = comptime![(quarter_sums(layout), layout.description())];
+    #[unroll]
+    for pair in 0..comptime![count / 2] {
+        let mut middles = U32x4::empty();
+        #[unroll]
+        for register in 0..4usize {
+            let row = comptime![register as u32 % 2];
+            let group = comptime![(2 * pair + register as u32 / 2) * layout.groups_per_quarter() / count];
+            let (scale, lifted) =
+                (scales[comptime![(2 * group + row) as usize]], comptime![(1u32 << layout.byte_lift()) as f32]);
+            let recentring = comptime![(layout.pivot() - layout.value_bias()) as f32].runtime();
+            let middle = if comptime![description.zero.is_some()] {
+                scale * ((recentring - zero_point(header, row, group, layout)) * lifted)
+            } else {
+                fma(scale, recentring * lifted, factor(header, gain, true, row, group, layout, Target::Cuda))
+            };
+            middles.insert(register, round_tf32(middle));
+        }
+        #[unroll]
+        for piece in 0..pieces {
+            let offset = comptime![piece * PIECE_TOKENS * sums_bytes(layout) + pair * 8];
+            let own = load::<u32, U32x2>(token_sums + lane_index() * comptime![count * 4] + offset, 8u32);
+            let sum = comptime![(strip * pieces + piece) as usize];
+            sums[sum] = mma_tf32(middles, own, sums[sum]);
+        }
+    }
+}
+
+/// 32 columns of a strip: a fragment of signed bytes, and for each product the scales of the quad's two rows.
+#[derive(CubeType)]
+struct Weights {
+    codes: U32x4,
+    scales: Sequence<f32>,
+}
+
+#[cube]
+impl Weights {
+    fn new(
+        words: &Sequence<u32>,
+        held: &Sequence<f32>,
+        #[comptime] quarter: u32,
+        #[comptime] half: u32,
+        #[comptime] layout: Layout,
+    ) -> Weights {
+        let mut codes = U32x4::empty();
+        #[unroll]
+        for register in 0..4usize {
+            let pair = comptime![8 * half + register as u32 / 2 * 4 + register as u32 % 2];
+            codes.insert(register, signed_bytes(words, pair, layout));
+        }
+        let mut scales = Sequence::<f32>::new();
+        #[unroll]
+        for index in 0..comptime![2 * layout.products_in_32()] {
+            let group = comptime![half * layout.groups_per_quarter() / 2 + index / 2];
+            let own = u32::reinterpret(held[comptime![(2 * group + index % 2) as usize]]);
+            scales.push(f32::reinterpret(shuffle(own, quarter, 4u32)));
+        }
+        Weights { codes, scales }
+    }
+}
+
+/// The codes of `pair` in the even bytes, and those of the same row's next pair in the odd ones.
+#[cube]
+fn signed_bytes(words: &Sequence<u32>, #[comptime] pair: u32, #[comptime] layout: Layout) -> u32 {
+    let lift = comptime![layout.byte_lift()];
+    let unsigned = if comptime![layout.value_bits() < 8] {
+        code_pair(words, pair, lift, layout, Target::Cuda)
+            | code_pair(words, comptime![pair + 2], comptime![lift + 8], layout, Target::Cuda)
+    } else {
+        let (first, second) =
+            (both_rows(words, comptime![pair / 2], layout), both_rows(words, comptime![pair / 2 + 1], layout));
+        permute_bytes(first, second, comptime![0x6240 + pair % 2 * 0x1111])
+    };
+    // With 128 added no byte borrows from its neighbour.
+    let shift = comptime![(128 - (layout.pivot() << lift)) as u32 * 0x0101_0101];
+    (unsigned * comptime![layout.description().code.step() as u32] + shift) ^ SIGN_BITS
+}
+
+/// Of 8-bit values, a pair of the first row in the even bytes and of the second in the odd ones.
+#[cube]
+fn both_rows(words: &Sequence<u32>, #[comptime] index: u32, #[comptime] layout: Layout) -> u32 {
+    if comptime![matches!(layout.description().meaning, Meaning::Levels(_))] {
+        level_quad(words, index, layout, Target::Cuda)
+    } else {
+        words[comptime![index as usize]]
+    }
+}
+
+/// Adds one `half` of a quarter, for all of the warp's strips and pieces.
+#[cube]
+fn add_batch(
+    sums: &mut Array<F32x4>,
+    weights: &Sequence<Weights>,
+    lines: u32,
+    #[comptime] half: u32,
+    #[comptime] first_piece: u32,
+    #[comptime] kernel: ProductKernel,
+) {
+    let (tile, products) = comptime![(kernel.tile, kernel.decoder.layout.products_in_32() as usize)];
+    let (lane, start) = (lane_index(), comptime![MAGIC.to_bits()].runtime());
+    let own_codes = lines + ((lane / 16 * PIECE_TOKENS + lane % 8) * QUANTIZED_LINE_BYTES + lane / 8 % 2 * 16);
+    let own_factors = lines + lane % 4 * comptime![2 * QUANTIZED_LINE_BYTES];
+    #[unroll]
+    for pair in comptime![first_piece / 2]..comptime![(first_piece + tile.batch_pieces()) / 2] {
+        let codes = load_matrices(own_codes + comptime![2 * pair * PIECE_BYTES + half * 32]);
+        #[unroll]
+        for piece in comptime![2 * pair]..comptime![2 * pair + 2] {
+            let first = comptime![piece as usize % 2 * 2];
+            let mut factors = Sequence::<u32>::new();
+            #[unroll]
+            for token in 0..2u32 {
+                let offset = comptime![piece * PIECE_BYTES + token * QUANTIZED_LINE_BYTES + QUARTER + half * 8];
+                load_words::<u32>(&mut factors, own_factors + offset, 8u32);
+            }
+            #[unroll]
+            for strip in 0..comptime![tile.warp_strips as usize] {
+                let own = &weights[strip];
+                let (a, index) = (own.codes, comptime![strip * tile.pieces as usize + piece as usize]);
+                let mut total = sums[index];
+                #[unroll]
+                for part in 0..products {
+                    let b = codes.extract(comptime![first + part]);
+                    let dots = if comptime![products == 1] {
+                        mma_bytes_32(a, b, codes.extract(comptime![first + 1]), start)
+                    } else {
+                        mma_bytes_16(a.extract(comptime![2 * part]), a.extract(comptime![2 * part + 1]), b, start)
+                    };
+                    #[unroll]
+                    for i in 0..4usize {
+                        let (scale, shift) = (factors[comptime![i % 2 * 2]], factors[comptime![i % 2 * 2 + 1]]);
+                        let dot =
+                            fma(f32::reinterpret(dots.extract(i)), f32::reinterpret(scale), f32::reinterpret(shift));
+                        total.insert(i, fma(dot, own.scales[comptime![2 * part + i / 2]], total.extract(i)));
+                    }
+                }
+                sums[index] = total;
+            }
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Rounds activations to int8, each group of 32 with a scale of its own.
+//!
+//! A token's chunk becomes four lines and then, for weights that lean to one side, its true sums. A line is a
+//! quarter's 64 codes, and then for each of its two groups the scale and the scale times minus [`MAGIC`].
+//! Its odd length in units of 16 bytes keeps `ldmatrix` free of bank conflicts.
+
+use crate::Shape;
+use crate::arguments::arguments;
+use crate::linear::epilogue::load_values;
+use crate::linear::stage::Input;
+use crate::packed::{CHUNK, Layout, QUARTER};
+use crate::ptx::*;
+use cubecl::prelude::*;
+use kukri_formats::DType;
+
+/// Floats this large count in ones, so a small integer added to the bits is added to the value.
+pub(super) const MAGIC: f32 = 12_582_912.0;
+pub(super) const QUANTIZED_LINE_BYTES: u32 = QUARTER + 16;
+/// Columns of one thread, which is one fragment's.
+const STEP: u32 = 16;
+const THREADS: u32 = 128;
+pub(super) const BLOCK_CHUNKS: u32 = THREADS * STEP / CHUNK;
+
+/// The sums of a quarter: one for each group of the weights, and two at least.
+pub(super) fn quarter_sums(layout: Layout) -> u32 {
+    if layout.description().is_asymmetric() { layout.groups_per_quarter().max(2) } else { 0 }
+}
+
+pub(super) fn sums_bytes(layout: Layout) -> u32 {
+    4 * quarter_sums(layout) * 4
+}
+
+pub(super) fn quantized_chunk_bytes(layout: Layout) -> u32 {
+    4 * QUANTIZED_LINE_BYTES + sums_bytes(layout)
+}
+
+/// Reads rows whose runs of four values are contiguous and aligned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Quantizing {
+    pub from: DType,
+    quarter_sums: u32,
+    chunk_bytes: u32,
+}
+
+impl Quantizing {
+    pub(super) fn new(from: DType, layout: Layout) -> Quantizing {
+        Quantizing { from, quarter_sums: quarter_sums(layout), chunk_bytes: quantized_chunk_bytes(layout) }
+    }
+
+    pub(super) fn shape() -> Shape {
+        Shape::new("kukri_quantize_activations", THREADS, 8)
+    }
+}
+
+arguments! {
+    pub struct Arguments {
+        pub input: Input,
+        pub chunks: u32,
+        pub to: u64,
+    }
+}
+
+/// A block takes [`BLOCK_CHUNKS`] of one token.
+#[cube]
+pub fn quantize(arguments: &Arguments, #[comptime] kernel: Quantizing) {
+    launch_dependents();
+    let (input, token_blocks) = (&arguments.input, arguments.chunks.div_ceil(BLOCK_CHUNKS));
+    let (token, column) = (CUBE_POS_X / token_blocks, (CUBE_POS_X % token_blocks * THREADS + UNIT_POS) * STEP);
+    wait_for_previous_kernel();
+    let mut values = Sequence::<f32>::new();
+    #[unroll]
+    for run in 0..comptime![STEP / 4] {
+        load_values(
+            &mut values,
+            input.x.at(token, min(column, input.k - STEP) + run * 4),
+            4u32,
+            comptime![kernel.from],
+        );
+    }
+
+    // Compared as integers NaN is the largest, so it reaches the output. The floor keeps the reciprocal finite.
+    let mut largest = comptime![(128.0 * f32::MIN_POSITIVE).to_bits()].runtime();
+    let mut sum = 0f32;
+    #[unroll]
+    for i in 0..values.len() {
+        largest = max(largest, u32::reinterpret(values[i]) & 0x7fff_ffff);
+        sum += values[i];
+    }
+    largest = max(largest, of_neighbour(largest));
+    // Without its last two bits the scale's product with `MAGIC` is exact.
+    let scale =
+        f32::reinterpret(u32::reinterpret(f32::reinterpret(largest) * comptime![1.0f32 / 127.0]) & 0xffff_fffcu32);
+    let reciprocal = 1.0 / scale;
+
+    // Word `t` has the columns that lane `t` of a quad has of the weights.
+    let mut codes = U32x4::empty();
+    #[unroll]
+    for lane in 0..4usize {
+        let mut word = 0u32;
+        #[unroll]
+        for byte in 0..4usize {
+            let rounded = fma(values[comptime![2 * lane + byte / 2 + byte % 2 * 8]], reciprocal, MAGIC);
+            word |= (u32::reinterpret(rounded) & 0xff) << comptime![8 * byte as u32];
+        }
+        codes.insert(lane, word);
+    }
+
+    let (chunk, step, exists) = (column / CHUNK, UNIT_POS % 16, column < input.k);
+    let wanted = chunk < arguments.chunks;
+    let index = u64::cast_from(token) * u64::cast_from(arguments.chunks) + u64::cast_from(chunk);
+    let to = arguments.to + index * comptime![u64::from(kernel.chunk_bytes)];
+    let line = to + u64::cast_from(step / 4 * QUANTIZED_LINE_BYTES);
+    let factor = select(exists, select(step % 2 == 0, scale, scale * -MAGIC), 0f32);
+    store_if::<u64, U32x4>(wanted, line + u64::cast_from(step % 4 * STEP), codes, 16u32);
+    store_if::<u64, f32>(wanted, line + u64::cast_from(QUARTER + step % 4 * 4), factor, 4u32);
+    if comptime![kernel.quarter_sums > 0] {
+        let steps = comptime![4 / kernel.quarter_sums];
+        if comptime![steps == 2] {
+            sum += f32::reinterpret(of_neighbour(u32::reinterpret(sum)));
+        }
+        let address = to + u64::cast_from(4 * QUANTIZED_LINE_BYTES + step / steps * 4);
+        store_if::<u64, u32>(wanted && step % steps == 0, address, select(exists, round_tf32(sum), 0u32), 4u32);
+    }
+}
+
+/// From the thread that has the other half of this one's group.
+#[cube]
+fn of_neighbour(word: u32) -> u32 {
+    shuffle(word, lane_index() ^ 1, 32u32)
+}
