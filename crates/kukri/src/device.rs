@@ -48,7 +48,9 @@ impl Device {
         Device(cpu::best())
     }
 
-    /// The CPU without its vector extensions, to compare with. Only weights made on this handle are affected.
+    /// The CPU without its vector extensions, to compare with.
+    ///
+    /// A packed weight keeps the kernels of the handle that made it. Raw blocks take those of `x`.
     pub fn portable_cpu() -> Device {
         Device(cpu::portable())
     }

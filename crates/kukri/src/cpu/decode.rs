@@ -1,14 +1,18 @@
 //! Walks a panel and hands each chunk's codes, scales and offsets to a kernel.
 
 use super::codes::{ChunkWords, Codes};
-use super::layout::{CHUNK, FactorLayout, Integers, Layout, MAX_GROUPS_PER_CHUNK, QUADS, SPAN, Span};
-use super::simd::{Simd, Word, vectorized};
+use super::layout::{
+    CHUNK, FactorLayout, Integers, Layout, MAX_GROUPS_PER_CHUNK, Numbers, QUADS, SPAN, Span, per_field,
+};
+use super::simd::{Simd, Word};
 use crate::DType;
 use kukri_formats::description::{FloatKind, Home};
 
 /// In words. On Zen 3, 2 KiB read 13% faster than 512 bytes.
 const PREFETCH_DISTANCE: usize = 64;
 const WORDS_PER_CACHE_LINE: usize = 64 / size_of::<Word>();
+/// About the most words of a chunk of grid codes or trits.
+const MAX_IRREGULAR_WORDS: usize = 4;
 const MAX_GROUPS_PER_SPAN: usize = MAX_GROUPS_PER_CHUNK * SPAN / CHUNK;
 
 /// [`LANES`](super::simd::LANES) packed rows. A matrix's last panel is padded with rows whose results are dropped.
@@ -36,23 +40,28 @@ pub enum ZeroPoints {
     Folded,
 }
 
-/// The numbers of each group of a span.
+/// A float for each group of a span.
+type Groups<S> = [<S as Simd>::Floats; MAX_GROUPS_PER_SPAN];
+
 struct Factors<S: Simd> {
-    zeros: [S::Floats; MAX_GROUPS_PER_SPAN],
-    scales: [S::Floats; MAX_GROUPS_PER_SPAN],
-    offsets: [S::Floats; MAX_GROUPS_PER_SPAN],
+    zeros: Groups<S>,
+    scales: Groups<S>,
+    offsets: Groups<S>,
 }
 
 /// Calls `visit` on each chunk from left to right. `GROUPS` is that of the panel's layout.
+///
+/// Scales and offsets are all data, so kernels share one copy of their reader. Those that are `BRIEF`, with little to
+/// do for a chunk, have their own, since the call would cost them a twentieth of their time.
 #[inline(always)]
-pub fn for_each_chunk<S: Simd, C: Codes, const GROUPS: usize>(
+pub fn for_each_chunk<S: Simd, C: Codes, const GROUPS: usize, const BRIEF: bool>(
     simd: S,
     codes: &C,
     panel: Panel,
     zero_points: ZeroPoints,
     mut visit: impl FnMut(Chunk<S, GROUPS>),
 ) {
-    let (layout, code_zero) = (panel.layout, simd.splat(codes.zero() as f32));
+    let (layout, sharing, code_zero) = (panel.layout, panel.layout.sharing, simd.splat(codes.zero() as f32));
     // These stand in a format that lacks one. Adding -0.0 changes no value, not even the sign of a zero.
     let mut factors = Factors::<S> {
         zeros: [simd.splat(0.0); MAX_GROUPS_PER_SPAN],
@@ -65,20 +74,29 @@ pub fn for_each_chunk<S: Simd, C: Codes, const GROUPS: usize>(
         for (half, span) in layout.spans.iter().enumerate().take(chunks_left.div_ceil(SPAN / CHUNK)) {
             let count = chunks_left.min(SPAN / CHUNK);
             chunks_left -= count;
-            factors.read(simd, span, [header, pair], count * GROUPS, zero_points);
+            let homes = Homes { header, pair };
+            if BRIEF {
+                factors.read(simd, span, homes, zero_points);
+            } else {
+                factors.read_apart(simd, span, homes, zero_points);
+            }
+            let mut rest = &pair[span.chunks[0]..];
             for chunk in 0..count {
-                let own = &pair[span.chunks[chunk]..][..C::WORDS];
-                // A short chunk may have a word or two more behind its own.
-                prefetch_beyond(simd, own.as_ptr(), C::WORDS.max(3));
-                let mut zeros = factors.zeros.as_chunks().0[chunk];
+                if !C::IS_REGULAR {
+                    rest = &pair[span.chunks[chunk]..];
+                }
+                let own = rest.split_off(..C::WORDS).expect("a panel has whole chunks");
+                prefetch_beyond(simd, own.as_ptr(), if C::IS_REGULAR { C::WORDS } else { MAX_IRREGULAR_WORDS });
+                let groups = if GROUPS == 1 { (chunk >> sharing) % (SPAN / CHUNK) } else { chunk };
+                let mut zeros = factors.zeros.as_chunks().0[groups];
                 for zero in &mut zeros {
                     *zero = if zero_points == ZeroPoints::Kept { simd.add(*zero, code_zero) } else { code_zero };
                 }
                 visit(Chunk {
                     codes: codes.read(simd, ChunkWords { own, pair, index: half * SPAN / CHUNK + chunk }),
                     zeros,
-                    scales: factors.scales.as_chunks().0[chunk],
-                    offsets: factors.offsets.as_chunks().0[chunk],
+                    scales: factors.scales.as_chunks().0[groups],
+                    offsets: factors.offsets.as_chunks().0[groups],
                 });
             }
         }
@@ -93,76 +111,114 @@ pub fn prefetch_beyond<S: Simd>(simd: S, start: *const Word, len: usize) {
     }
 }
 
-/// A panel's header, and one of its pairs.
-type Homes<'a> = [&'a [Word]; 2];
+/// The words in which a span's numbers lie.
+#[derive(Clone, Copy)]
+struct Homes<'a> {
+    header: &'a [Word],
+    pair: &'a [Word],
+}
 
-#[inline(always)]
-fn words_in<'a>([header, pair]: Homes<'a>, home: Home) -> &'a [Word] {
-    if home == Home::Block { pair } else { header }
+impl Homes<'_> {
+    /// Gives each group its number, converted from the low bits of a word. A few more groups may get any value.
+    #[inline(always)]
+    fn read<S: Simd>(
+        self,
+        simd: S,
+        numbers: &Numbers,
+        (bits, per_field): (u32, usize),
+        groups: &mut Groups<S>,
+        convert: impl Fn(S::Ints) -> S::Floats,
+    ) {
+        let words = self.of(numbers);
+        for (field, groups) in numbers.fields.iter().zip(groups.chunks_exact_mut(per_field)) {
+            let mut number = field.read(simd, words);
+            for group in groups {
+                *group = convert(number);
+                number = simd.shift_right(number, bits % 32);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn of(&self, numbers: &Numbers) -> &[Word] {
+        if numbers.home == Home::Block { self.pair } else { self.header }
+    }
 }
 
 impl<S: Simd> Factors<S> {
-    /// Fills in the first `groups` groups. It is all data, so one copy serves every family.
-    #[inline(never)]
-    fn read(&mut self, simd: S, span: &Span, homes: Homes, groups: usize, zero_points: ZeroPoints) {
-        vectorized!(simd, {
-            let start = homes[1].as_ptr().wrapping_add(span.first_word);
-            prefetch_beyond(simd, start, span.chunks[0] - span.first_word);
-            if let Some(scale) = &span.scale {
-                read_factor(simd, scale, homes, &mut self.scales[..groups]);
-            }
-            if let Some(offset) = &span.offset {
-                read_factor(simd, offset, homes, &mut self.offsets[..groups]);
-            }
-            if let Some(zero) = &span.zero {
-                for group in 0..groups {
-                    self.zeros[group] = integer(simd, zero, homes, group);
-                    if zero_points == ZeroPoints::Folded {
-                        self.offsets[group] =
-                            simd.sub(simd.splat(0.0), simd.mul(self.zeros[group], self.scales[group]));
-                    }
+    #[inline(always)]
+    fn read_apart(&mut self, simd: S, span: &Span, homes: Homes, zero_points: ZeroPoints) {
+        simd.run_apart(
+            #[inline(always)]
+            move || self.read(simd, span, homes, zero_points),
+        )
+    }
+
+    #[inline(always)]
+    fn read(&mut self, simd: S, span: &Span, homes: Homes, zero_points: ZeroPoints) {
+        // Those of a span seldom fill more lines, and a fixed count takes no loop.
+        prefetch_beyond(simd, homes.pair.as_ptr().wrapping_add(span.first_word), 3 * WORDS_PER_CACHE_LINE);
+        if let Some(scale) = &span.scale {
+            read_factor(simd, scale, homes, &mut self.scales);
+        }
+        if let Some(offset) = &span.offset {
+            read_factor(simd, offset, homes, &mut self.offsets);
+        }
+        if let Some(zero) = &span.zero {
+            read_integers(simd, zero, simd.splat(1.0), homes, &mut self.zeros);
+            if zero_points == ZeroPoints::Folded {
+                let pairs = self.zeros.iter().zip(&self.scales).take(zero.numbers.fields.len() * per_field(8));
+                for (offset, (&zero, &scale)) in self.offsets.iter_mut().zip(pairs) {
+                    *offset = simd.sub(simd.splat(0.0), simd.mul(zero, scale));
                 }
             }
-        })
+        }
     }
 }
 
 #[inline(always)]
-fn read_factor<S: Simd>(simd: S, factor: &FactorLayout, homes: Homes, groups: &mut [S::Floats]) {
+fn read_factor<S: Simd>(simd: S, factor: &FactorLayout, homes: Homes, groups: &mut Groups<S>) {
+    if let Some(multipliers) = &factor.multipliers {
+        let shared = float(simd, factor.kind, factor.floats.fields[0].read(simd, homes.of(&factor.floats)));
+        return read_integers(simd, multipliers, simd.mul(shared, simd.splat(factor.constant)), homes, groups);
+    }
     // Each arm is a loop for its own kind.
     match factor.kind {
         FloatKind::Ieee(DType::F16) => read_floats(simd, FloatKind::Ieee(DType::F16), factor, homes, groups),
+        FloatKind::Ieee(DType::Bf16) => read_floats(simd, FloatKind::Ieee(DType::Bf16), factor, homes, groups),
+        FloatKind::Ieee(DType::F32) => read_floats(simd, FloatKind::Ieee(DType::F32), factor, homes, groups),
         FloatKind::Exponent => read_floats(simd, FloatKind::Exponent, factor, homes, groups),
         FloatKind::UnsignedE4m3 => read_floats(simd, FloatKind::UnsignedE4m3, factor, homes, groups),
-        kind @ FloatKind::Ieee(_) => read_floats(simd, kind, factor, homes, groups),
     }
 }
 
 #[inline(always)]
-fn read_floats<S: Simd>(simd: S, kind: FloatKind, factor: &FactorLayout, homes: Homes, groups: &mut [S::Floats]) {
-    let (words, constant) = (words_in(homes, factor.home), simd.splat(factor.constant));
-    if factor.groups_per_float == 1 && factor.multipliers.is_none() {
-        for (group, field) in groups.iter_mut().zip(&factor.floats) {
-            *group = simd.mul(float(simd, kind, field.read(simd, words)), constant);
-        }
-        return;
-    }
-    for (index, field) in factor.floats.iter().enumerate() {
-        let shared = simd.mul(float(simd, kind, field.read(simd, words)), constant);
-        for group in index * factor.groups_per_float..groups.len().min((index + 1) * factor.groups_per_float) {
-            groups[group] = match &factor.multipliers {
-                Some(multipliers) => simd.mul(shared, integer(simd, multipliers, homes, group)),
-                None => shared,
-            };
-        }
-    }
+fn read_floats<S: Simd>(simd: S, kind: FloatKind, factor: &FactorLayout, homes: Homes, groups: &mut Groups<S>) {
+    let bits = if let FloatKind::Ieee(dtype) = kind { 8 * dtype.size() as u32 } else { 8 };
+    let constant = simd.splat(factor.constant);
+    homes.read(
+        simd,
+        &factor.floats,
+        (bits, per_field(bits)),
+        groups,
+        #[inline(always)]
+        |number| simd.mul(float(simd, kind, number), constant),
+    );
 }
 
+/// Each group's integer, `times` a float.
 #[inline(always)]
-fn integer<S: Simd>(simd: S, integers: &Integers, homes: Homes, group: usize) -> S::Floats {
-    let bits = integers.fields[group].read(simd, words_in(homes, integers.home));
-    let number = simd.to_floats(simd.and(bits, simd.splat_int(integers.mask)));
-    simd.mul_add(number, simd.splat(integers.step), simd.splat(-integers.bias))
+fn read_integers<S: Simd>(simd: S, integers: &Integers, times: S::Floats, homes: Homes, groups: &mut Groups<S>) {
+    let Integers { ref numbers, bits, step, bias } = *integers;
+    let (mask, step, bias) = (simd.splat_int((1 << bits) - 1), simd.splat(step), simd.splat(-bias));
+    homes.read(
+        simd,
+        numbers,
+        (bits, per_field(8)),
+        groups,
+        #[inline(always)]
+        |number| simd.mul(times, simd.mul_add(simd.to_floats(simd.and(number, mask)), step, bias)),
+    );
 }
 
 /// [`FloatKind::decode`] of each lane's low bits.

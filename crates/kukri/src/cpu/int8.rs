@@ -101,7 +101,7 @@ fn pairwise_sum(values: &mut [f32]) -> f32 {
 
 /// Adds the panel's product with each token to `sums`. `x` holds every token's first chunk, then their second...
 #[inline(always)]
-pub fn multiply<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool>(
+pub fn multiply<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool, const BRIEF: bool>(
     simd: S,
     family: &C,
     pivot: i32,
@@ -111,7 +111,7 @@ pub fn multiply<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool>(
 ) {
     let pivot_value = simd.splat((pivot - family.zero()) as f32);
     let mut x = x.chunks_exact(sums.len());
-    for_each_chunk::<S, C, GROUPS>(
+    for_each_chunk::<S, C, GROUPS, BRIEF>(
         simd,
         family,
         panel,

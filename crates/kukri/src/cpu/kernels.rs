@@ -4,7 +4,7 @@
 
 use super::codes::{Codes, Grid, Integers, Levels, Trits};
 use super::decode::Panel;
-use super::exact::{self, Expanded};
+use super::exact::{self, Expanded, Visitor};
 use super::int8::{self, Quantized, Rounding};
 use super::layout::{CHUNK, Layout, groups_per_chunk};
 use super::simd::{LANES, Lanes, Simd, Word, vectorized};
@@ -35,7 +35,7 @@ pub trait Common: Send + Sync {
     /// Writes a token's chunks to every `stride`-th place in `out`, and if `refine` their remainders to the next.
     fn quantize(&self, rounding: Rounding, values: &[[f32; CHUNK]], out: &mut [Quantized], stride: usize, refine: bool);
     /// See [`exact::accumulate`].
-    fn accumulate(&self, weights: &Expanded, x: &[[f32; CHUNK]], sums: &mut [Lanes], compensations: &mut [Lanes]);
+    fn accumulate(&self, chunks: &[Expanded], x: &[[f32; CHUNK]], sums: &mut [Lanes], compensations: &mut [Lanes]);
 }
 
 pub trait Multiply: Send + Sync {
@@ -44,7 +44,7 @@ pub trait Multiply: Send + Sync {
 }
 
 trait Expand: Send + Sync {
-    fn expand(&self, panel: Panel, visit: &mut dyn FnMut(&Expanded));
+    fn expand(&self, panel: Panel, visit: &mut Visitor);
 }
 
 impl Kernels {
@@ -56,8 +56,8 @@ impl Kernels {
         known.entry((S::NAME, format)).or_insert_with(|| Arc::new(select(simd, &format.description()))).clone()
     }
 
-    /// Calls `visit` on the exact weights of each chunk, from left to right.
-    pub fn expand(&self, panel: Panel, mut visit: impl FnMut(&Expanded)) {
+    /// Calls `visit` on the exact weights of a few chunks at a time, from left to right.
+    pub fn expand(&self, panel: Panel, mut visit: impl FnMut(&[Expanded])) {
         self.family.expand(panel, &mut visit);
     }
 }
@@ -123,34 +123,37 @@ impl<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool> Family<S, C, GRO
 impl<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool> Multiply for Family<S, C, GROUPS, LEANS> {
     fn multiply(&self, panel: Panel, x: &[Quantized], sums: &mut [Lanes]) {
         let Family { simd, ref codes, pivot } = *self;
-        match sums {
-            // The same arithmetic, but with no loop over tokens and the sum in a register.
-            [sum] => vectorized!(simd, {
+        // The same arithmetic, but with no loop over tokens and the sum in a register. Where decoding is slower, that
+        // gains too little to be worth compiling.
+        if const { S::IS_NATIVE && C::IS_REGULAR }
+            && let [sum] = sums
+        {
+            return vectorized!(simd, {
                 let mut local = [*sum];
-                int8::multiply::<S, C, GROUPS, LEANS>(simd, codes, pivot, panel, x, &mut local);
+                int8::multiply::<S, C, GROUPS, LEANS, true>(simd, codes, pivot, panel, x, &mut local);
                 [*sum] = local;
-            }),
-            _ => vectorized!(simd, int8::multiply::<S, C, GROUPS, LEANS>(simd, codes, pivot, panel, x, sums)),
+            });
         }
+        vectorized!(simd, int8::multiply::<S, C, GROUPS, LEANS, false>(simd, codes, pivot, panel, x, sums))
     }
 }
 
 impl<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool> Expand for Family<S, C, GROUPS, LEANS> {
-    fn expand(&self, panel: Panel, visit: &mut dyn FnMut(&Expanded)) {
+    fn expand(&self, panel: Panel, visit: &mut Visitor) {
         expand::<S, C, GROUPS>(self.simd, &self.codes, panel, visit);
     }
 }
 
 /// Apart, so that families that differ only in leaning share it.
 #[inline(never)]
-fn expand<S: Simd, C: Codes, const GROUPS: usize>(simd: S, codes: &C, panel: Panel, visit: &mut dyn FnMut(&Expanded)) {
+fn expand<S: Simd, C: Codes, const GROUPS: usize>(simd: S, codes: &C, panel: Panel, visit: &mut Visitor) {
     vectorized!(simd, exact::expand::<S, C, GROUPS>(simd, codes, panel, visit))
 }
 
 struct Dense<S>(S, DType);
 
 impl<S: Simd> Expand for Dense<S> {
-    fn expand(&self, panel: Panel, visit: &mut dyn FnMut(&Expanded)) {
+    fn expand(&self, panel: Panel, visit: &mut Visitor) {
         let simd = self.0;
         // Each arm is a loop for its own type.
         match self.1 {
@@ -180,8 +183,8 @@ impl<S: Simd> Common for S {
         }
     }
 
-    fn accumulate(&self, weights: &Expanded, x: &[[f32; CHUNK]], sums: &mut [Lanes], compensations: &mut [Lanes]) {
-        vectorized!(*self, exact::accumulate(*self, weights, x, sums, compensations))
+    fn accumulate(&self, chunks: &[Expanded], x: &[[f32; CHUNK]], sums: &mut [Lanes], compensations: &mut [Lanes]) {
+        vectorized!(*self, exact::accumulate(*self, chunks, x, sums, compensations))
     }
 }
 

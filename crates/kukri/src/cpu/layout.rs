@@ -28,6 +28,8 @@ pub struct Layout {
     pub header: Permutation,
     pub pair: Permutation,
     pub spans: [Span; PAIR / SPAN],
+    /// The base-2 logarithm of the chunks that share a group, where a group is that long.
+    pub sharing: u32,
 }
 
 /// Its words count from the start of the pair.
@@ -43,44 +45,53 @@ pub struct Span {
 /// Where to find a scale or an offset for each group of a span.
 pub struct FactorLayout {
     pub kind: FloatKind,
-    pub home: Home,
     pub constant: f32,
-    /// A field for each `groups_per_float` groups.
-    pub floats: Vec<Field>,
-    pub groups_per_float: usize,
+    /// One for the span where there are multipliers, and otherwise one for each group.
+    pub floats: Numbers,
     pub multipliers: Option<Integers>,
 }
 
-/// An integer for each group of a span, worth `field * step - bias`.
+/// An integer of up to 8 bits for each group of a span, worth `number * step - bias`.
 pub struct Integers {
-    pub home: Home,
-    pub fields: Vec<Field>,
-    pub mask: u32,
+    pub numbers: Numbers,
+    pub bits: u32,
     pub step: f32,
     pub bias: f32,
 }
 
-/// How many scales a row has for each chunk; a scale that covers more is repeated when read.
+/// Numbers of one width, [`per_field`] to a field, since finding a field costs more than shifting one.
+pub struct Numbers {
+    pub home: Home,
+    pub fields: Vec<Field>,
+}
+
+pub const fn per_field(bits: u32) -> usize {
+    if bits > 8 { 32 / bits as usize } else { 4 }
+}
+
+/// The columns of a span that share their zero, scale and offset.
+fn group_len(description: &Description) -> usize {
+    let varies = description.factors().any(|factor| factor.float.bits.home == Home::Block);
+    if varies { description.group_len() as usize } else { SPAN }
+}
+
+/// How many scales a row has in each chunk.
 pub fn groups_per_chunk(description: &Description) -> usize {
-    let groups = if description.scale.is_some() { CHUNK.div_ceil(description.group_len() as usize) } else { 1 };
-    assert!(groups <= MAX_GROUPS_PER_CHUNK, "groups of {} weights are too short", description.group_len());
+    let groups = CHUNK.div_ceil(group_len(description));
+    assert!(groups <= MAX_GROUPS_PER_CHUNK, "groups of {} weights are too short", group_len(description));
     groups
 }
 
 impl Layout {
     /// `place_codes` lays out the chunk that starts at a column, from the builder's next word on.
     pub fn new(description: &Description, place_codes: &mut dyn FnMut(&mut Builder, usize)) -> Layout {
-        let mut builder = Builder {
-            description,
-            group_len: CHUNK / groups_per_chunk(description),
-            header: Moves::default(),
-            pair: Moves::default(),
-            numbers: HashMap::new(),
-        };
+        let mut builder =
+            Builder { description, header: Moves::default(), pair: Moves::default(), fields: HashMap::new() };
         let spans = [0, SPAN].map(|column| builder.span(column, place_codes));
         let pair_bytes = PAIR / description.block_len as usize * description.block_bytes as usize;
         let header = builder.header.finish(description.row_header_bytes as usize);
-        Layout { header, pair: builder.pair.finish(pair_bytes), spans }
+        let sharing = group_len(description).div_ceil(CHUNK).ilog2();
+        Layout { header, pair: builder.pair.finish(pair_bytes), spans, sharing }
     }
 
     /// The words in a panel of `columns` columns.
@@ -99,9 +110,8 @@ pub struct Builder<'a> {
     pub description: &'a Description,
     pub pair: Moves,
     header: Moves,
-    group_len: usize,
-    /// The numbers placed so far, by their first bit in the file, since groups share them.
-    numbers: HashMap<(Home, u32), Field>,
+    /// The fields placed so far, by their first bit in the file, since spans share those of the header.
+    fields: HashMap<(Home, u32), Field>,
 }
 
 impl Builder<'_> {
@@ -123,34 +133,25 @@ impl Builder<'_> {
     }
 
     fn factor(&mut self, Factor { float, multiplier, constant }: Factor, first_column: usize) -> FactorLayout {
-        let float_len = if float.bits.home == Home::Block { float.bits.every as usize } else { SPAN };
-        FactorLayout {
-            kind: float.kind,
-            home: float.bits.home,
-            constant,
-            floats: self.fields(float.bits, first_column, float_len),
-            groups_per_float: float_len / self.group_len,
-            multipliers: multiplier.map(|integer| self.integers(integer, first_column)),
-        }
+        let float_len = if multiplier.is_some() { SPAN } else { group_len(self.description) };
+        let floats = self.numbers(float.bits, first_column, float_len);
+        let multipliers = multiplier.map(|integer| self.integers(integer, first_column));
+        FactorLayout { kind: float.kind, constant, floats, multipliers }
     }
 
     fn integers(&mut self, integer: Integer, first_column: usize) -> Integers {
-        Integers {
-            home: integer.home,
-            fields: self.fields(integer, first_column, self.group_len),
-            mask: (1 << integer.bits()) - 1,
-            step: integer.step() as f32,
-            bias: integer.bias() as f32,
-        }
+        let numbers = self.numbers(integer, first_column, group_len(self.description));
+        Integers { numbers, bits: integer.bits(), step: integer.step() as f32, bias: integer.bias() as f32 }
     }
 
-    /// Where the `integer` of every `step`-th column of a span lies.
-    fn fields(&mut self, integer: Integer, first_column: usize, step: usize) -> Vec<Field> {
-        let field = |column| {
-            let bits = self.bits(integer, column);
+    /// Places the `integer` of every `step`-th column of a span.
+    fn numbers(&mut self, integer: Integer, first_column: usize, step: usize) -> Numbers {
+        let columns: Vec<_> = (first_column..first_column + SPAN).step_by(step).collect();
+        let field = |columns: &[usize]| {
+            let bits: Vec<_> = columns.iter().flat_map(|&column| self.bits(integer, column)).collect();
             let moves = if integer.home == Home::Block { &mut self.pair } else { &mut self.header };
-            *self.numbers.entry((integer.home, bits[0].0)).or_insert_with(|| moves.append(&bits))
+            *self.fields.entry((integer.home, bits[0].0)).or_insert_with(|| moves.append(&bits))
         };
-        (first_column..first_column + SPAN).step_by(step).map(field).collect()
+        Numbers { home: integer.home, fields: columns.chunks(per_field(integer.bits())).map(field).collect() }
     }
 }

@@ -6,11 +6,11 @@ use super::memory::{Pages, zeroed};
 use super::permutation::Permutation;
 use super::pool::Turn;
 use super::refine;
-use super::simd::{LANES, Simd, Word};
+use super::simd::{LANES, Run, Simd, Word};
 use super::weights::Weights;
 use crate::Result;
 use kukri_ops::WeightView;
-use std::{ops::Range, sync::Arc};
+use std::{array::from_fn, ops::Range, sync::Arc};
 
 /// A stack of matrices, each in whole panels.
 pub struct Packed {
@@ -83,24 +83,21 @@ pub fn file_words(layout: &Layout) -> Vec<Word> {
 /// Fills `panel` from rows of one length, by way of [`file_words`].
 #[inline(always)]
 pub fn pack_panel<S: Simd>(simd: S, layout: &Layout, rows: [&[u8]; LANES], file: &mut [Word], panel: &mut [Word]) {
-    const RUN: usize = size_of::<Word>();
+    const RUN: usize = size_of::<Run>();
     for (permutation, bytes, words) in pieces(layout, rows[0].len(), panel.len()) {
-        let (squares, mut square) = (file.as_chunks_mut::<LANES>().0, [[0u8; RUN]; LANES]);
-        let (whole, rest) = (bytes.len() / RUN, bytes.len() % RUN);
+        let (squares, whole, rest) = (file.as_chunks_mut::<LANES>().0, bytes.len() / RUN, bytes.len() % RUN);
+        let runs: [&[Run]; LANES] = from_fn(|lane| &rows[lane][bytes.start..].as_chunks().0[..whole]);
         for (index, words) in squares[..whole].iter_mut().enumerate() {
-            for (run, row) in square.iter_mut().zip(rows) {
-                run.copy_from_slice(&row[bytes.start + index * RUN..][..RUN]);
-            }
-            *words = simd.transpose(bytemuck::cast(square));
+            *words = simd.transpose(from_fn(|lane| &runs[lane][index]));
         }
         // A dense row may end inside a chunk, whose other weights must be zeros.
         squares[whole..].iter_mut().take(CHUNK / LANES).for_each(|words| *words = [[0; LANES]; LANES]);
         if rest > 0 {
-            square = [[0; RUN]; LANES];
+            let mut square = [[0; RUN]; LANES];
             for (run, row) in square.iter_mut().zip(rows) {
                 run[..rest].copy_from_slice(&row[bytes.end - rest..bytes.end]);
             }
-            squares[whole] = simd.transpose(bytemuck::cast(square));
+            squares[whole] = simd.transpose(square.each_ref());
         }
         permutation.pack(simd, file, &mut panel[words]);
     }

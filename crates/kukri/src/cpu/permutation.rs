@@ -11,8 +11,8 @@ pub type Bit = (u32, bool);
 pub struct Field {
     word: u32,
     shift: u32,
-    /// The word in whose low bits the run goes on, if it passes the end of the first.
-    spill: Option<u16>,
+    /// The word in whose low bits the run goes on, if it passes the end of the first, and the bits before those.
+    spill: Option<(u32, u32)>,
 }
 
 impl Field {
@@ -22,7 +22,7 @@ impl Field {
         let low = simd.shift_right(simd.ints(&words[self.word as usize]), self.shift);
         match self.spill {
             None => low,
-            Some(word) => simd.xor(low, simd.shift_left(simd.ints(&words[usize::from(word)]), 32 - self.shift)),
+            Some((word, shift)) => simd.xor(low, simd.shift_left(simd.ints(&words[word as usize]), shift)),
         }
     }
 }
@@ -55,7 +55,7 @@ impl Moves {
         let spill = (!high.is_empty()).then(|| self.reserve(1));
         spill.inspect(|&word| self.place(high, word, 0));
         self.vacancy = Some((spill.unwrap_or(word), (shift + bits.len() as u32) % 32)).filter(|&(_, bit)| bit > 0);
-        Field { word: word as u32, shift, spill: spill.map(|word| word as u16) }
+        Field { word: word as u32, shift, spill: spill.map(|word| (word as u32, 32 - shift)) }
     }
 
     /// Places `bits` in a reserved word, from bit `shift` up.

@@ -84,11 +84,11 @@ impl Arithmetic for Exact<'_> {
         out.iter_mut().step_by(stride).zip(values).for_each(|(out, values)| *out = *values);
     }
 
-    fn multiply(&self, panel: Panel, x: &[[f32; CHUNK]], sums: &mut [Lanes]) {
-        let (kernels, mut x) = (&self.0.kernels, x.chunks_exact(sums.len()));
-        let mut compensations = vec![Lanes::default(); sums.len()];
-        kernels.expand(panel, |weights| {
-            kernels.common.accumulate(weights, x.next().expect("x has K columns"), sums, &mut compensations);
+    fn multiply(&self, panel: Panel, mut x: &[[f32; CHUNK]], sums: &mut [Lanes]) {
+        let (kernels, mut compensations) = (&self.0.kernels, vec![Lanes::default(); sums.len()]);
+        kernels.expand(panel, |chunks| {
+            let x = x.split_off(..chunks.len() * sums.len()).expect("x has K columns");
+            kernels.common.accumulate(chunks, x, sums, &mut compensations);
         });
     }
 }

@@ -61,13 +61,13 @@ impl<'a> Reader<'a> {
     unsafe fn copy(&mut self, matrix: usize, rows: Range<usize>, y: &Grid, first_output: usize) {
         let Reader { weights, scratch, values } = self;
         let (columns, order, mut first_column) = (weights.view.columns(), weights.order(), 0);
-        weights.kernels.expand(weights.panel(weights.matrix(matrix), rows.start / LANES, scratch), |chunk| {
+        weights.kernels.expand(weights.panel(weights.matrix(matrix), rows.start / LANES, scratch), |chunks| {
             for (row, values) in rows.clone().zip(values.chunks_exact_mut(columns)) {
-                for (stored, lanes) in (first_column..columns).zip(chunk) {
+                for (stored, lanes) in (first_column..columns).zip(chunks.as_flattened()) {
                     values[order.map_or(stored, |order| order[stored] as usize)] = lanes.0[row % LANES];
                 }
             }
-            first_column += CHUNK;
+            first_column += chunks.len() * CHUNK;
         });
         for (output, values) in (first_output..).zip(values.chunks_exact(columns).take(rows.len())) {
             // SAFETY: the caller has these rows to itself.

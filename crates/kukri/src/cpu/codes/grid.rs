@@ -72,12 +72,12 @@ impl<const WIDTH: usize> Grid<WIDTH> {
         }
     }
 
-    /// The nibbles of the chunk's `index`-th entry, with no signs.
+    /// The nibbles of the chunk's `index`-th entry, with no signs. Its high bits are taken from bit 8 of `rest` on.
     #[inline(always)]
-    fn entry<S: Simd>(&self, simd: S, chunk: ChunkWords, high: S::Ints, index: usize) -> S::Ints {
+    fn entry<S: Simd>(&self, simd: S, chunk: ChunkWords, rest: &mut S::Ints, index: usize) -> S::Ints {
         let low = simd.shift_right(simd.ints(&chunk.own[index / 4]), 8 * (index % 4) as u32);
-        let high = simd.shift_right(high, index as u32 * self.high_bits);
-        let high = simd.and(high, simd.splat_int(((1 << self.high_bits) - 1) << 8));
+        let high = simd.and(*rest, simd.splat_int(((1 << self.high_bits) - 1) << 8));
+        *rest = simd.shift_right(*rest, self.high_bits % 32);
         simd.gather(&self.entries, simd.or(simd.and(low, simd.splat_int(0xff)), high))
     }
 }
@@ -89,6 +89,7 @@ fn nibble(column: usize) -> usize {
 
 impl<const WIDTH: usize> Codes for Grid<WIDTH> {
     const WORDS: usize = CHUNK / WIDTH / 4;
+    const IS_REGULAR: bool = false;
     const BITS: usize = BITS;
 
     fn zero(&self) -> i32 {
@@ -116,7 +117,7 @@ impl<const WIDTH: usize> Codes for Grid<WIDTH> {
     fn read<S: Simd>(&self, simd: S, chunk: ChunkWords) -> [S::Ints; QUADS] {
         let fields = &self.chunks[chunk.index];
         let signs = self.signs(simd, fields.signs.read(simd, chunk.pair));
-        let high = match &fields.high {
+        let mut high = match &fields.high {
             Some(high) => simd.shift_left(high.read(simd, chunk.pair), 8),
             None => simd.splat_int(0),
         };
@@ -124,7 +125,7 @@ impl<const WIDTH: usize> Codes for Grid<WIDTH> {
         for octet in 0..OCTETS {
             let mut nibbles = simd.and(simd.shift_left(signs, 3 - octet as u32), simd.splat_int(each_byte(0x88)));
             for part in 0..8 / WIDTH {
-                let entry = self.entry(simd, chunk, high, octet * 8 / WIDTH + part);
+                let entry = self.entry(simd, chunk, &mut high, octet * 8 / WIDTH + part);
                 nibbles = simd.or(nibbles, simd.shift_left(entry, 4 * part as u32));
             }
             codes[2 * octet] = simd.shuffle(&self.levels.0, simd.and(nibbles, low_nibbles));

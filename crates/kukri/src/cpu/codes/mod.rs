@@ -16,6 +16,8 @@ use super::simd::{Simd, Word};
 pub trait Codes: Send + Sync + 'static {
     /// The words that a chunk starts with.
     const WORDS: usize;
+    /// Whether it has no others, so that the next chunk follows them.
+    const IS_REGULAR: bool = true;
     /// The width of the numbers that it is read as. As in [`Simd::dot`], only those of 8 bits are signed.
     const BITS: usize;
 

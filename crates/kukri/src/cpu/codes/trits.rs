@@ -41,6 +41,7 @@ impl Trits {
 
 impl Codes for Trits {
     const WORDS: usize = 0;
+    const IS_REGULAR: bool = false;
     const BITS: usize = 2;
 
     fn zero(&self) -> i32 {

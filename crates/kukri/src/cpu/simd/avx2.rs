@@ -1,6 +1,6 @@
-//! AVX2 with FMA and F16C: Intel since Haswell, AMD since Excavator.
+//! AVX2 with BMI2, FMA and F16C: Intel since Haswell, AMD since Excavator.
 
-use super::{GATHER_LEN, LANES, Lanes, Quad, Simd, Word, steps_in_16_bits};
+use super::{GATHER_LEN, LANES, Lanes, Quad, Run, Simd, Word, steps_in_16_bits};
 use bytemuck::cast;
 use std::arch::x86_64::*;
 
@@ -10,7 +10,7 @@ pub struct Avx2(());
 impl Avx2 {
     pub fn detect() -> Option<Avx2> {
         let present = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
-        (present && is_x86_feature_detected!("f16c")).then_some(Avx2(()))
+        (present && is_x86_feature_detected!("bmi2") && is_x86_feature_detected!("f16c")).then_some(Avx2(()))
     }
 }
 
@@ -27,14 +27,26 @@ macro_rules! intrinsics {
 
 impl Simd for Avx2 {
     const NAME: &'static str = "avx2";
+    const IS_NATIVE: bool = true;
 
     type Ints = __m256i;
     type Floats = __m256;
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma,f16c")]
+        #[target_feature(enable = "avx2,bmi2,fma,f16c")]
         fn with_features<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `self` exists, so `Avx2::detect` found these instructions.
+        unsafe { with_features(kernel) }
+    }
+
+    #[inline(always)]
+    fn run_apart(self, kernel: impl FnOnce()) {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,bmi2,fma,f16c")]
+        fn with_features(kernel: impl FnOnce()) {
             kernel()
         }
         // SAFETY: `self` exists, so `Avx2::detect` found these instructions.
@@ -84,13 +96,14 @@ impl Simd for Avx2 {
         fn shuffle(table: &[u8; 16], bytes: __m256i) -> __m256i {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), bytes)
         }
-        fn transpose(runs: [Word; LANES]) -> [Word; LANES] {
+        fn transpose(runs: [&Run; LANES]) -> [Word; LANES] {
             // Rows i and i + 4 share a register, and then each half of four registers is a square of its own.
-            let (runs, mut words): ([[__m128i; 2]; LANES], _) = (cast(runs), [_mm256_setzero_si256(); LANES]);
+            let mut words = [_mm256_setzero_si256(); LANES];
             for half in 0..2 {
                 let mut rows = [_mm256_setzero_si256(); 4];
                 for row in 0..4 {
-                    rows[row] = _mm256_set_m128i(runs[row + 4][half], runs[row][half]);
+                    let (low, high) = (runs[row].as_chunks::<16>().0, runs[row + 4].as_chunks::<16>().0);
+                    rows[row] = _mm256_set_m128i(cast(high[half]), cast(low[half]));
                 }
                 let [a, b, c, d] = rows;
                 let low = [_mm256_unpacklo_epi32(a, b), _mm256_unpacklo_epi32(c, d)];

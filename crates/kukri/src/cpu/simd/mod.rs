@@ -13,6 +13,9 @@ pub const LANES: usize = 8;
 /// 32 bits of each of [`LANES`] rows.
 pub type Word = [u32; LANES];
 
+/// The bytes of [`LANES`] consecutive words of one row.
+pub type Run = [u8; 4 * LANES];
+
 /// Four int8 activations: what a lane's four bytes of codes meet in one step.
 pub type Quad = [i8; 4];
 
@@ -29,12 +32,16 @@ pub struct Lanes(pub [f32; LANES]);
 /// Everything between [`Simd::run`] and these methods must be `#[inline(always)]`, or it is compiled without the set.
 pub trait Simd: Copy + Send + Sync + 'static {
     const NAME: &'static str;
+    /// Whether its vectors are the processor's own registers.
+    const IS_NATIVE: bool;
 
     type Ints: Copy;
     type Floats: Copy;
 
     /// Calls `kernel`, compiled for this instruction set.
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R;
+    /// The same, but its code is never copied into its callers.
+    fn run_apart(self, kernel: impl FnOnce());
     /// A hint; any address will do.
     fn prefetch(self, address: *const Word);
 
@@ -57,7 +64,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// The table's entry for each lane's low bits.
     fn gather(self, table: &[u32; GATHER_LEN], indices: Self::Ints) -> Self::Ints;
     /// From a run of each row to a word of every row for each place in the run.
-    fn transpose(self, runs: [Word; LANES]) -> [Word; LANES];
+    fn transpose(self, runs: [&Run; LANES]) -> [Word; LANES];
 
     /// The value of each signed integer.
     fn to_floats(self, a: Self::Ints) -> Self::Floats;

@@ -1,6 +1,6 @@
 //! Plain arrays, for the compiler to vectorize as the target allows.
 
-use super::{GATHER_LEN, LANES, Lanes, Quad, Simd, Word, steps_in_16_bits};
+use super::{GATHER_LEN, LANES, Lanes, Quad, Run, Simd, Word, steps_in_16_bits};
 use bytemuck::cast;
 use half::f16;
 use std::array::from_fn;
@@ -28,12 +28,18 @@ fn halfwise(a: Word, b: Word, operation: impl Fn(u16, u16) -> u16) -> Word {
 
 impl Simd for Portable {
     const NAME: &'static str = "portable";
+    const IS_NATIVE: bool = false;
 
     type Ints = Word;
     type Floats = Floats;
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    #[inline(never)]
+    fn run_apart(self, kernel: impl FnOnce()) {
         kernel()
     }
 
@@ -73,7 +79,7 @@ impl Simd for Portable {
         fn shift_right(a: Word, bits: u32) -> Word = |i| a[i] >> bits;
 
         fn gather(table: &[u32; GATHER_LEN], indices: Word) -> Word = |i| table[indices[i] as usize % GATHER_LEN];
-        fn transpose(runs: [Word; LANES]) -> [Word; LANES] = |i| runs.map(|run| run[i]);
+        fn transpose(runs: [&Run; LANES]) -> [Word; LANES] = |i| runs.map(|run| u32::from_le_bytes(run.as_chunks().0[i]));
 
         fn to_floats(a: Word) -> Floats = |i| a[i] as i32 as f32;
         fn f32_bits(a: Word) -> Floats = |i| f32::from_bits(a[i]);
