@@ -330,6 +330,13 @@ pub fn widen_f16(bits: u32) -> f32 {
     f(out)
 }
 
+#[cube]
+pub fn rounded_product(a: f32, b: f32) -> f32 {
+    let out: f32;
+    gpu_asm!("mul.rn.f32 {}, {}, {};", out(_) out, in(_) f(a), in(_) f(b), options(pure, nomem));
+    f(out)
+}
+
 /// Rounds two floats to a pair of halves.
 #[cube]
 pub fn narrow_pair(first: f32, second: f32, #[comptime] half: DType) -> u32 {

@@ -61,3 +61,9 @@ pub fn select_bytes(low: u32, high: u32, selectors: u32, #[comptime] target: Tar
 pub fn pinned(constant: u32, #[comptime] target: Target) -> u32 {
     if comptime![target == Target::Cuda] { ptx::pinned(constant) } else { constant }
 }
+
+/// A product that is rounded before it meets a sum. CubeCL would fuse the two, and portable drivers still may.
+#[cube]
+pub fn rounded_product(a: f32, b: f32, #[comptime] target: Target) -> f32 {
+    if comptime![target == Target::Cuda] { ptx::rounded_product(a, b) } else { a * b }
+}

@@ -14,7 +14,9 @@ pub fn fit(description: &Description, values: &[f32], codes: &mut [u8], _: &mut 
         let [low, high] = extremes(values);
         let scale = (high - low) / greatest;
         let inverse = inverse(scale);
-        fill(codes, values, |value| truncate((value - low) * inverse + 0.5, top));
+        // With an infinite scale a difference may overflow, and its product would be NaN.
+        let base = if inverse == 0.0 { 0.0 } else { low };
+        fill(codes, values, |value| truncate((value - base) * inverse + 0.5, top));
         [scale, low]
     } else if description.code.coding == Coding::TwosComplement {
         // Ties go away from zero, and the least code is not used.

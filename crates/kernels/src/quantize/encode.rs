@@ -5,7 +5,7 @@
 
 use super::levels::{Levels, has_levels};
 use crate::Target;
-use crate::target::widen;
+use crate::target::{rounded_product, widen};
 use cubecl::prelude::*;
 use kukri_formats::description::{Coding, Integer};
 use kukri_formats::{DType, Format};
@@ -51,16 +51,17 @@ pub fn encode_block(
             let cells_per_value = 2f32 * inverse(widen(scale_bits, DType::F16, target));
             #[unroll]
             for i in 0..BLOCK {
-                place_code(&mut words, levels.code(values[i] * cells_per_value), i, format);
+                place_code(&mut words, levels.code(rounded_product(values[i], cells_per_value, target)), i, format);
             }
         } else if comptime![description.offset.is_some()] {
             let low = first_with(values, Extreme::Least);
             let scale = (first_with(values, Extreme::Greatest) - low) / comptime![top as f32];
             let per_scale = inverse(scale);
+            // With an infinite scale a difference may overflow, and its product would be NaN.
+            let base = select(per_scale == 0f32, 0f32, low);
             #[unroll]
             for i in 0..BLOCK {
-                // The difference may overflow, and then the product is NaN.
-                let code = u32::cast_from(max((values[i] - low) * per_scale + 0.5f32, 0f32));
+                let code = u32::cast_from(rounded_product(values[i] - base, per_scale, target) + 0.5f32);
                 place_code(&mut words, min(code, top), i, format);
             }
             scale_bits = narrow(scale);
@@ -72,7 +73,8 @@ pub fn encode_block(
             for i in 0..BLOCK {
                 let half =
                     f32::reinterpret((u32::reinterpret(values[i]) & SIGN) | comptime![0.5f32.next_down().to_bits()]);
-                let code = i32::cast_from(values[i] * per_scale + half) + comptime![description.code.bias()];
+                let code = i32::cast_from(rounded_product(values[i], per_scale, target) + half)
+                    + comptime![description.code.bias()];
                 place_code(&mut words, u32::cast_from(code), i, format);
             }
             scale_bits = narrow(scale);
@@ -81,7 +83,7 @@ pub fn encode_block(
             let per_scale = inverse(scale);
             #[unroll]
             for i in 0..BLOCK {
-                let code = u32::cast_from(values[i] * per_scale + comptime![0.5 - least]);
+                let code = u32::cast_from(rounded_product(values[i], per_scale, target) + comptime![0.5 - least]);
                 place_code(&mut words, min(code, top), i, format);
             }
             scale_bits = narrow(scale);
