@@ -13,8 +13,10 @@ const DIRECT_COLUMNS: u32 = 16384;
 /// With about this many tokens for each expert, few need a second job of the streaming kernel.
 const STREAMING_LOAD: f64 = 10.0;
 /// The warps on a multiprocessor that decode as fast as DRAM delivers.
-const SATURATING_WARPS: u32 = 10;
+const SATURATING_WARPS: u32 = 20;
 const BLOCK_WARPS: u32 = 14;
+/// Where there is work for many waves, small blocks even it out.
+const SMALL_BLOCK_STRIPS: u32 = 8;
 /// A block's start costs as much time as streaming this many bytes.
 const START_BYTES: u64 = 30 << 10;
 /// The most weights of one strip in a stage that leaves room for 16 tokens in half a multiprocessor.
@@ -118,7 +120,8 @@ impl Groups {
             let waves = (u64::from(jobs) * u64::from(*parts)).div_ceil(slots.into());
             waves * (START_BYTES + u64::from(strips.div_ceil(*parts)) * strip_bytes)
         };
-        let row_parts = (1..=strips.min(slots)).min_by_key(time).expect("there is a strip");
+        let fewest = if self.tokens() > REPRODUCIBLE_TOKENS { strips.div_ceil(SMALL_BLOCK_STRIPS) } else { 1 };
+        let row_parts = (1..=strips.min(slots)).min_by_key(time).expect("there is a strip").max(fewest);
         let (part, problem) = (strips.div_ceil(row_parts), Problem { m, ..self.problem });
         let mut plans = (1..=BLOCK_WARPS / slice_warps).rev().filter_map(|widest| {
             let (pieces, passes) = (m.div_ceil(PIECE_TOKENS), part.div_ceil(widest));
@@ -147,7 +150,7 @@ impl Groups {
         let lone_warps = self.used.unwrap_or(self.matrices).saturating_mul(self.problem.strips());
         let wanted = (SATURATING_WARPS * gpu.multiprocessors).div_ceil(lone_warps);
         let fitting = SLICED_BYTES / self.problem.layout.tile_bytes();
-        1 << wanted.min(self.problem.chunks() / 2).min(fitting).clamp(1, 4).ilog2()
+        1 << wanted.min(self.problem.chunks() / 3).min(fitting).clamp(1, 4).ilog2()
     }
 
     /// Persistent blocks take whole tiles in turn. A tile is timed as if the jobs were one tall matrix.

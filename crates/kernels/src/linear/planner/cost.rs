@@ -96,6 +96,8 @@ const DECODE_INTERFERENCE: f64 = 0.24;
 
 /// The share of an idle warpgroup's time that is saved; the others overlap less.
 const NARROW_SAVING: f64 = 0.8;
+/// The bytes of weights that one multiprocessor can take in a nanosecond.
+const MULTIPROCESSOR_RATE: f64 = 38.0;
 /// One trip to L2 and back.
 const L2_TRIP: f64 = 300.0;
 /// Each value of a token that a block stages.
@@ -148,8 +150,9 @@ impl Problem {
         let parts = if let Plan::Tiled(..) = plan { Tile::weight_parts(self.layout) } else { 1 };
         let stage_bytes = real(work.filled_tiles) * tile_bytes * working / real(parts);
         let queueing = 1.0 + costs.queueing * (2.0 * stage_bytes / 65536.0 - 1.0).max(0.0);
-        let memory =
-            (weight_bytes + costs.l2_share * l2_bytes) / costs.bytes_per_nanosecond * queueing + costs.gap[mode];
+        let all = (weight_bytes + costs.l2_share * l2_bytes) / costs.bytes_per_nanosecond * queueing;
+        let late_stages = real(work.steps) * real(parts) - if ahead { real(pipeline.weight_stages) } else { 0.0 };
+        let memory = all.max(late_stages * stage_bytes / MULTIPROCESSOR_RATE) + costs.gap[mode];
 
         let instructions = real(self.decoder().instructions());
         let (decode, multiply) = (costs.instruction * instructions + costs.tile, costs.piece * pieces);
