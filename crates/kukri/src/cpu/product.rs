@@ -1,6 +1,6 @@
 //! Deals a product's tiles of tokens, or each tile's panels, to the threads.
 //!
-//! K is never split, so no result depends on M or on the number of threads.
+//! K is never split, so a sum does not depend on its tile or on the number of threads.
 
 use super::decode::Panel;
 use super::epilogue::{Epilogue, MAX_OUTPUTS};
@@ -101,6 +101,7 @@ pub fn linear(op: &LinearOp, weights: &Weights, operands: &LinearOperands, turn:
     let product = Product {
         weights,
         int8: weights.kernels.int8.as_ref().filter(|_| op.options.precision == Precision::Fast),
+        m: if operands.ids.is_some() { op.batch[0].len } else { op.m() },
         x: operands.x.get::<Buffer>().grid(op.x, turn),
         epilogue: Epilogue::new(op, operands, turn),
     };
@@ -117,6 +118,8 @@ pub fn linear(op: &LinearOp, weights: &Weights, operands: &LinearOperands, turn:
 struct Product<'a> {
     weights: &'a Weights<'a>,
     int8: Option<&'a Int8>,
+    /// The tokens of one sequence.
+    m: usize,
     x: Grid<'a>,
     epilogue: Epilogue<'a>,
 }
@@ -126,7 +129,8 @@ impl Product<'_> {
         let weights = self.weights;
         match (tile.matrix, self.int8) {
             (Some(matrix), Some(int8)) => {
-                let refined = refine::may_be_needed(weights, matrix);
+                let refined =
+                    refine::Sample { weights, int8, matrix }.needs_remainders(self.m, tile.tokens.len(), crew)?;
                 self.run(&Rounded { weights, int8, matrix, refined }, matrix, tile, crew)
             }
             (Some(matrix), None) => self.run(&Exact(weights), matrix, tile, crew),

@@ -29,17 +29,28 @@ const MIN_PANELS_TO_TRY: usize = 8 * SAMPLE_PANELS;
 const MIN_ROWS: usize = 64;
 /// Enough random tokens to estimate a rank near [`SAFE_RANK`] to a tenth.
 const PROBES: usize = 32;
-
-/// Whether a matrix's tokens are prepared with their remainders, as they are where nothing is known of it.
-pub fn may_be_needed(weights: &Weights, matrix: usize) -> bool {
-    weights.view.rows() >= MIN_ROWS && weights.is_anisotropic(matrix).unwrap_or(true)
-}
+/// The panels times tokens of a tile from which the remainders cost several times what the probes do.
+const MIN_WORK_TO_PROBE: usize = 4 * SAMPLE_PANELS * PROBES;
+/// Up to this many tokens, each is promised the bits that it has alone.
+const DRAFT: usize = 16;
 
 /// For each matrix, whether its effective rank is too low; nothing where that cannot matter.
 pub fn anisotropy(weights: &Weights, turn: &Turn) -> Result<Vec<bool>> {
     let Some(int8) = weights.kernels.int8.as_ref().filter(|_| weights.view.rows() >= MIN_ROWS) else {
         return Ok(Vec::new());
     };
+    let probes = probes(weights, int8)?;
+    let judge = |matrix, crew| Sample { weights, int8, matrix }.has_low_rank(&probes, crew);
+    if weights.view.matrices() == 1 {
+        return Ok(vec![judge(0, Crew::All(turn))]);
+    }
+    let verdicts: Vec<_> = (0..weights.view.matrices()).map(|_| AtomicBool::new(false)).collect();
+    turn.for_each(verdicts.len(), |matrix| verdicts[matrix].store(judge(matrix, Crew::Alone), Ordering::Relaxed));
+    Ok(verdicts.into_iter().map(AtomicBool::into_inner).collect())
+}
+
+/// A tile of random tokens.
+fn probes(weights: &Weights, int8: &Int8) -> Result<Vec<Quantized>> {
     let mut probes = zeroed::<Quantized>(weights.view.columns() / CHUNK * PROBES)?;
     let mut limbs = zeroed::<Quantized>(PROBES * LIMBS)?;
     for (chunk, out) in probes.chunks_exact_mut(PROBES).enumerate() {
@@ -49,14 +60,7 @@ pub fn anisotropy(weights: &Weights, turn: &Turn) -> Result<Vec<bool>> {
         // Remainders do not meet a group's middle, so weights that merely lean to one side do not count.
         out.iter_mut().zip(limbs.chunks_exact(LIMBS)).for_each(|(out, limbs)| *out = limbs[1]);
     }
-
-    let judge = |matrix, crew| Sample { weights, int8, matrix }.has_low_rank(&probes, crew);
-    if weights.view.matrices() == 1 {
-        return Ok(vec![judge(0, Crew::All(turn))]);
-    }
-    let verdicts: Vec<_> = (0..weights.view.matrices()).map(|_| AtomicBool::new(false)).collect();
-    turn.for_each(verdicts.len(), |matrix| verdicts[matrix].store(judge(matrix, Crew::Alone), Ordering::Relaxed));
-    Ok(verdicts.into_iter().map(AtomicBool::into_inner).collect())
+    Ok(probes)
 }
 
 /// Some fixed rows of one matrix.
@@ -67,6 +71,19 @@ pub struct Sample<'a> {
 }
 
 impl Sample<'_> {
+    /// Whether a tile's tokens are prepared with their remainders, in a product of `m` tokens.
+    ///
+    /// Nothing is known of raw blocks, so they are probed if that pays, and otherwise assumed to need it.
+    pub fn needs_remainders(&self, m: usize, tile_tokens: usize, crew: Crew) -> Result<bool> {
+        let Sample { weights, int8, matrix } = *self;
+        let is_worth_probing = m > DRAFT && tile_tokens * weights.panel_count() >= MIN_WORK_TO_PROBE;
+        Ok(match weights.is_anisotropic(matrix) {
+            _ if weights.view.rows() < MIN_ROWS => false,
+            Some(verdict) => verdict,
+            None => !is_worth_probing || self.has_low_rank(&probes(weights, int8)?, crew),
+        })
+    }
+
     /// Whether the effective rank, (Σσ²)² / Σσ⁴, is too low. Not so if the sample is zero or not finite.
     fn has_low_rank(&self, probes: &[Quantized], crew: Crew) -> bool {
         // On average, and up to a common factor, a result times itself is Σσ², and times another it is ±√Σσ⁴.

@@ -64,8 +64,11 @@ pub fn register(suite: &mut Suite) {
             check(device, Case::new(format, 3).dtype(F32).shape(75, 833), Spacing::ODD)
         });
     }
+    suite.add_where(on_cpu, "blocks::long_prompt_on_many_rows", |device| {
+        check(device, Case::new(KINDS[0], 100).dtype(F32).shape(1001, 512), Spacing::ODD)
+    });
     // Keys share directions, and nobody can look at blocks that change.
-    for n in [200, 2051] {
+    for n in [200, 1001, 2051] {
         suite.add_where(on_cpu, format!("blocks::anisotropic_n{n}"), move |device| {
             let case = Case::new(Format::Q8_0, 100).dtype(F32).shape(n, 128);
             check_with(device, case, &anisotropy::anisotropic(case, 1)?, Spacing::ODD)

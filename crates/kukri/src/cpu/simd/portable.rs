@@ -79,7 +79,8 @@ impl Simd for Portable {
         fn shift_right(a: Word, bits: u32) -> Word = |i| a[i] >> bits;
 
         fn gather(table: &[u32; GATHER_LEN], indices: Word) -> Word = |i| table[indices[i] as usize % GATHER_LEN];
-        fn transpose(runs: [&Run; LANES]) -> [Word; LANES] = |i| runs.map(|run| u32::from_le_bytes(run.as_chunks().0[i]));
+        fn transpose(runs: [&Run; LANES]) -> [Word; LANES] =
+            |i| runs.map(|run| u32::from_le_bytes(run.as_chunks().0[i]));
 
         fn to_floats(a: Word) -> Floats = |i| a[i] as i32 as f32;
         fn f32_bits(a: Word) -> Floats = |i| f32::from_bits(a[i]);
