@@ -1,9 +1,11 @@
 //! The power of two that brings a matrix's weights to the top of f16's range, whatever their size.
 
 use super::decoder::Decoder;
-use crate::packed::Layout;
+use crate::Target;
+use crate::packed::decode::{bits_at, dense_weight, float_from};
+use crate::packed::gather::Share;
+use crate::packed::{Field, Layout};
 use cubecl::prelude::*;
-use kukri_formats::Matrix;
 
 /// Where a product finds its weights' *reach*: the bits of an f32 that bounds their offsets, their dense values,
 /// and their scales times [`Layout::scale_reach`].
@@ -18,17 +20,6 @@ impl Gain {
     /// One.
     pub const UNIT: Gain = Gain::Known(140 << 23);
 
-    pub fn of(matrix: &Matrix) -> Gain {
-        let description = matrix.format().description();
-        let scale = description.scale.map_or(1.0, |factor| matrix.factor_bound(factor));
-        let offset = description.offset.map_or(0.0, |factor| matrix.factor_bound(factor));
-        let reach = match description.dense() {
-            Some(weight) => matrix.largest(weight),
-            None => (scale * Layout::new(matrix.format()).scale_reach()).max(offset),
-        };
-        Gain::Known(reach.to_bits())
-    }
-
     /// What the kernel multiplies scales and offsets by, and what it multiplies the sums by to undo that.
     /// A surveyed gain comes on top, with each job.
     pub(super) fn factors(self, decoder: Decoder) -> (f32, f32) {
@@ -42,9 +33,62 @@ impl Gain {
 
 impl Layout {
     /// A scale is stored 2⁹ times larger, and must stay under 2¹⁵.
-    pub(crate) fn scale_reach(self) -> f32 {
+    pub fn scale_reach(self) -> f32 {
         256.0 * self.unit()
     }
+
+    /// Whether the share holds floats.
+    pub(crate) fn sets_reach(self, share: Share) -> bool {
+        (share == Share::Header) == self.description().dense().is_none()
+    }
+}
+
+/// The reach of a lane's words of a share that [`Layout::sets_reach`]. Floats that are not finite do not count.
+#[cube]
+pub fn reach_of(words: &Sequence<u32>, #[comptime] layout: Layout, #[comptime] target: Target) -> u32 {
+    let mut reach = 0u32;
+    if comptime![layout.description().dense().is_some()] {
+        #[unroll]
+        for index in 0..32u32 {
+            let weight = dense_weight(words, comptime![index / 2], comptime![index % 2], layout, target);
+            reach = max(reach, finite_magnitude(weight));
+        }
+    } else {
+        reach = u32::reinterpret(factor_bound(words, false, layout, target) * comptime![layout.scale_reach()]);
+        if comptime![layout.description().offset.is_some()] {
+            reach = max(reach, u32::reinterpret(factor_bound(words, true, layout, target)));
+        }
+    }
+    reach
+}
+
+/// A bound on the header's scales, or on its offsets, from their floats alone.
+#[cube]
+fn factor_bound(
+    header: &Sequence<u32>,
+    #[comptime] of_offset: bool,
+    #[comptime] layout: Layout,
+    #[comptime] target: Target,
+) -> f32 {
+    let mut bound = 1f32;
+    if comptime![layout.factor(of_offset).is_some()] {
+        let (factor, place) = comptime![(layout.factor(of_offset).unwrap(), layout.place(Field::Float { of_offset }))];
+        let mut largest = 0u32;
+        #[unroll]
+        for index in 0..comptime![2 * place.entries] {
+            let bits = bits_at(header, comptime![place.start(index % 2, index / 2)], comptime![place.integer.bits()]);
+            largest = max(largest, finite_magnitude(float_from(bits, comptime![factor.float.kind], target)));
+        }
+        bound = f32::reinterpret(largest) * comptime![factor.reach()];
+    }
+    bound
+}
+
+/// As bits, which order as the magnitudes do.
+#[cube]
+fn finite_magnitude(value: f32) -> u32 {
+    let bits = u32::reinterpret(value) & 0x7fff_ffff;
+    select(bits < 0x7f80_0000, bits, 0u32)
 }
 
 /// Brings a reach to just under 2¹⁴, within limits that keep every factor a normal f32.

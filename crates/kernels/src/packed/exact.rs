@@ -55,20 +55,38 @@ pub fn exact_weights(
         #[unroll]
         for known in 0..4u32 {
             if quarter == known {
-                let mut entries = Sequence::<u32>::new();
-                #[unroll]
-                for entry in 0..comptime![layout.grid().map_or(0, |_| layout.quarter_entries())] {
-                    let first = entry_word(&header, known, entry, layout) as usize;
-                    #[unroll]
-                    for word in 0..comptime![layout.entry_words() as usize] {
-                        entries.push(codebook[first + word]);
-                    }
-                }
-                scale_values(&mut weights, &entries, &header, known, layout, target);
+                weigh(&mut weights, &Sequence::<u32>::new(), &header, codebook, known, layout, target);
             }
         }
     }
     weights
+}
+
+/// The same from the lane's `codes` of the quarter, and from the `header` that has the quarter's numbers.
+#[cube]
+pub fn weigh(
+    weights: &mut Array<f32>,
+    codes: &Sequence<u32>,
+    header: &Sequence<u32>,
+    codebook: &[u32],
+    #[comptime] quarter: u32,
+    #[comptime] layout: Layout,
+    #[comptime] target: Target,
+) {
+    if comptime![layout.grid().is_some()] {
+        let mut entries = Sequence::<u32>::new();
+        #[unroll]
+        for entry in 0..comptime![layout.quarter_entries()] {
+            let first = entry_word(header, quarter, entry, layout) as usize;
+            #[unroll]
+            for word in 0..comptime![layout.entry_words() as usize] {
+                entries.push(codebook[first + word]);
+            }
+        }
+        scale_values(weights, &entries, header, quarter, layout, target);
+    } else {
+        scale_values(weights, codes, header, quarter, layout, target);
+    }
 }
 
 #[cube]

@@ -1,112 +1,104 @@
 //! The layout of weights on a GPU, and the portable kernels that write, invert and decode it.
 
 pub(crate) mod decode;
-pub(crate) mod dequantize;
 pub(crate) mod exact;
+pub(crate) mod gather;
 pub(crate) mod grid;
 mod header;
 mod layout;
-pub(crate) mod permute;
+mod lookup;
+mod pack;
+pub(crate) mod rows;
 mod sources;
+mod unpack;
 
 pub(crate) use header::{Field, Stream};
 pub(crate) use layout::QUARTER;
 pub use layout::{CHUNK, Layout, Order, STRIP};
+pub use lookup::Lookup;
 
-use crate::arguments::{Argument, arguments};
+use crate::arguments::Argument;
 use crate::compile::slice;
 use crate::{Launch, Shape, Target};
 use cubecl::prelude::*;
+use kukri_formats::DType;
+use kukri_ops::{LookupOp, WeightView};
+use lookup::Selection;
+use rows::Rows;
+
+/// In a block that unpacks or looks up.
+const THREADS: u32 = 128;
+
+/// The portable backends allow no more blocks along an axis, so blocks loop over their work.
+const MAX_BLOCKS: usize = 65535;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kernel {
     Pack(Layout),
     Unpack(Layout),
-    Dequantize(Layout),
+    Lookup(Lookup),
 }
 
 impl Kernel {
     pub(crate) fn shape(&self) -> Shape {
-        let name = match self {
-            Kernel::Pack(_) => "kukri_pack",
-            Kernel::Unpack(_) => "kukri_unpack",
-            Kernel::Dequantize(_) => "kukri_dequantize",
+        let (shape, buffers) = match self {
+            Kernel::Pack(layout) => (layout.packing_shape(), 3),
+            Kernel::Unpack(_) => (Shape::new("kukri_unpack", THREADS, 1), 3),
+            Kernel::Lookup(_) => (Shape::new("kukri_lookup", THREADS, 1), 5),
         };
-        Shape { buffers: 3, ..Shape::new(name, THREADS, 1) }
+        Shape { buffers, ..shape }
     }
 
     pub(crate) fn define(&self, b: &mut KernelBuilder, target: Target) {
         match *self {
-            Kernel::Pack(layout) | Kernel::Unpack(layout) => {
-                let (from, table, mut to, extent) = (slice(b), slice(b), slice(b), Extent::declare(b));
-                let expand =
-                    if matches!(self, Kernel::Pack(_)) { permute::pack::expand } else { permute::unpack::expand };
-                expand(&b.scope, &from, &table, &mut to, &extent, layout);
+            Kernel::Pack(layout) => {
+                let (file, mut tiles, mut reach, rows) = (slice(b), slice(b), slice(b), Rows::declare(b));
+                pack::pack::expand(&b.scope, &file, &mut tiles, &mut reach, &rows, layout, target);
             }
-            Kernel::Dequantize(layout) => {
-                let (tiles, codebook, mut values, extent) = (slice(b), slice(b), slice(b), Extent::declare(b));
-                dequantize::dequantize::expand(&b.scope, &tiles, &codebook, &mut values, &extent, layout, target);
+            Kernel::Unpack(layout) => {
+                let (tiles, table, mut file, rows) = (slice(b), slice(b), slice(b), Rows::declare(b));
+                unpack::unpack::expand(&b.scope, &tiles, &table, &mut file, &rows, layout);
             }
+            Kernel::Lookup(kernel) if kernel.y == DType::F32 => define_lookup::<u32>(b, kernel, target),
+            Kernel::Lookup(kernel) => define_lookup::<u16>(b, kernel, target),
         }
     }
-}
 
-arguments! {
-    /// A matrix's size, for the kernels that go through it tile by tile.
-    pub struct Extent {
-        pub rows: u32,
-        pub columns: u32,
-        pub row_bytes: u32,
-        /// Of the whole matrix, where `rows` is only a batch of it.
-        pub all_strips: u32,
+    fn launch(self, blocks: usize, shared_bytes: u32, arguments: &impl Argument) -> Launch {
+        Launch::new(crate::Kernel::Packed(self), blocks.clamp(1, MAX_BLOCKS) as u32, shared_bytes, arguments)
     }
 }
 
-/// Threads in a block of these kernels: one for each lane and quarter of a tile.
-pub(crate) const THREADS: u32 = 128;
-
-/// The portable backends allow no more blocks along an axis, so blocks loop over their work.
-const MAX_BLOCKS: usize = 65535;
-
-/// A `batch` is that many of a matrix's rows, from the start of a strip; the tiles then start at that strip's first.
-impl Layout {
-    /// Buffers: the rows as a file holds them, [`Layout::pack_table`], the tiles.
-    pub fn pack(self, rows: usize, columns: usize, batch: usize) -> Launch {
-        self.launch(Kernel::Pack(self), rows, columns, batch)
-    }
-
-    /// Buffers: the tiles, [`Layout::unpack_table`], the rows rounded up to whole words.
-    pub fn unpack(self, rows: usize, columns: usize, batch: usize) -> Launch {
-        self.launch(Kernel::Unpack(self), rows, columns, batch)
-    }
-
-    /// Buffers: the tiles, [`Layout::codebook`], the f32 values.
-    pub fn dequantize(self, rows: usize, columns: usize) -> Launch {
-        self.launch(Kernel::Dequantize(self), rows, columns, rows)
-    }
-
-    fn launch(self, kernel: Kernel, rows: usize, columns: usize, batch: usize) -> Launch {
-        let row_bytes = self.format.row_bytes(columns).expect("a matrix's columns suit its format");
-        let all_strips = (rows as u32).div_ceil(STRIP);
-        let extent = Extent { rows: batch as u32, columns: columns as u32, row_bytes: row_bytes as u32, all_strips };
-        let tiles = self.packed_bytes(batch, columns) / self.tile_bytes() as usize;
-        Launch::new(crate::Kernel::Packed(kernel), tiles.clamp(1, MAX_BLOCKS) as u32, 0, &extent)
-    }
+fn define_lookup<Y: Int>(b: &mut KernelBuilder, kernel: Lookup, target: Target) {
+    let (weights, codebook, ids, order, mut y) = (slice(b), slice(b), slice(b), slice(b), slice(b));
+    let selection = Selection::declare(b);
+    lookup::lookup::expand::<Y>(&b.scope, &weights, &codebook, &ids, &order, &mut y, &selection, kernel, target);
 }
 
-#[cube]
-impl Extent {
-    /// Tiles in a strip.
-    pub(crate) fn chunks(&self) -> usize {
-        self.columns.div_ceil(CHUNK) as usize
-    }
+/// Packs raw `rows`. Buffers: the words that hold them, the tiles, and a word that is raised to their reach.
+///
+/// They may be a run of each matrix's `all_rows`, from the start of a strip; the tiles then start at that strip's first.
+pub fn pack(rows: &WeightView, all_rows: usize) -> Launch {
+    let layout = Layout::new(rows.format());
+    let runs = rows.columns().div_ceil((CHUNK * layout.packing_warps()) as usize);
+    let blocks = rows.matrices() * rows.rows().div_ceil(STRIP as usize) * runs;
+    Kernel::Pack(layout).launch(blocks, layout.packing_bytes(), &run_of(rows, all_rows))
+}
 
-    /// Where a tile is stored.
-    pub(crate) fn tile(&self, row: u32, chunk: u32) -> usize {
-        chunk as usize * self.all_strips as usize + (row / STRIP) as usize
-    }
+/// The inverse, for contiguous `rows`. Buffers: the tiles, [`Layout::unpack_table`], the rows rounded up to whole words.
+pub fn unpack(rows: &WeightView, all_rows: usize) -> Launch {
+    let blocks = rows.byte_span().len().div_ceil(4 * THREADS as usize);
+    Kernel::Unpack(Layout::new(rows.format())).launch(blocks, 0, &run_of(rows, all_rows))
+}
 
-    pub(crate) fn tiles(&self) -> usize {
-        self.rows.div_ceil(STRIP) as usize * self.chunks()
-    }
+/// Buffers: the tiles or the words that hold raw rows, [`Layout::codebook`], the ids, the order of the columns, and Y.
+pub fn lookup(op: &LookupOp, ordered: bool) -> Launch {
+    let (layout, raw) = (Layout::new(op.weight.format()), op.weight.raw_offset().is_some());
+    let blocks = (op.y.rows * op.y.columns.div_ceil(CHUNK as usize)).div_ceil(lookup::UNITS as usize);
+    let kernel = Kernel::Lookup(Lookup { layout, raw, y: op.y.dtype });
+    kernel.launch(blocks, 0, &Selection::new(op, ordered))
+}
+
+fn run_of(rows: &WeightView, all_rows: usize) -> Rows {
+    Rows { all_strips: all_rows.div_ceil(STRIP as usize) as u32, ..Rows::new(rows) }
 }

@@ -2,19 +2,27 @@
 
 use super::backend::Cuda;
 use super::memory::Buffer;
-use super::weights::Packed;
+use super::weights::{Packed, codebook};
 use crate::Result;
 use crate::backend::Storage;
+use kukri_kernels::packed;
 use kukri_ops::LookupOp;
 
 impl Cuda {
-    pub fn look_up(&self, _: &LookupOp, weight: &Storage, _: Option<&Storage>, y: &Storage) -> Result<()> {
-        let packed = weight.get::<Packed>();
-        let launch = packed.layout.dequantize(packed.rows, packed.columns);
-        let buffers = [packed.tiles.address, packed.codebook.address, y.get::<Buffer>().address];
+    pub fn look_up(&self, op: &LookupOp, weight: &Storage, ids: Option<&Storage>, y: &Storage) -> Result<()> {
+        let ((weights, view), order) = if op.weight.raw_offset().is_some() {
+            (weight.get::<Buffer>().words(&op.weight)?, None)
+        } else {
+            let packed = weight.get::<Packed>();
+            ((packed.tiles.address, op.weight), packed.order.as_ref())
+        };
+        let launch = packed::lookup(&LookupOp { weight: view, ..*op }, order.is_some());
+        let buffers = [Some(codebook(&self.queue.stream, view.format())?), ids.map(Storage::get), order, Some(y.get())];
+        let [codebook, id_words, order, values] = buffers.map(|buffer| buffer.map_or(0, |buffer| buffer.address));
         self.context().function(&launch.kernel)?;
-        // SAFETY: the output holds N x K floats.
-        self.queue
-            .submit([weight, y], 0, |stream, _| unsafe { self.context().launch(&launch, &buffers, stream, false) })
+        self.queue.submit([weight, y].into_iter().chain(ids), 0, |stream, _| {
+            // SAFETY: the views lie within their buffers, and the kernel checks each id against the weight's rows.
+            unsafe { self.context().launch(&launch, &[weights, codebook, id_words, order, values], stream, false) }
+        })
     }
 }

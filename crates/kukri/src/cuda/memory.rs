@@ -4,7 +4,12 @@ use super::context::{Context, Handle};
 use super::error::{During, Error, query};
 use crate::Result;
 use cudarc::driver::{result, sys};
+use rayon::prelude::*;
 use std::sync::{Arc, Mutex};
+
+/// A long copy to the GPU goes in pieces of this size, which cores fill a task at a time.
+const PIECE_BYTES: usize = 4 << 20;
+const TASK_BYTES: usize = 256 << 10;
 
 pub(super) struct Stream {
     pub context: &'static Context,
@@ -122,10 +127,26 @@ impl Buffer {
     pub fn write(&self, offset: usize, bytes: &[u8], stream: &Stream) -> Result<(), Error> {
         assert!(offset + bytes.len() <= self.bytes);
         let _bound = stream.context.bind()?;
-        // SAFETY: both ranges are valid until the wait below returns.
-        unsafe { result::memcpy_htod_async(self.address + offset as u64, bytes, stream.raw.0) }
-            .during("copying to the GPU")?;
-        stream.synchronize()
+        let copy = |start: usize, bytes: &[u8]| {
+            // SAFETY: both ranges stay as they are until the next wait returns.
+            unsafe { result::memcpy_htod_async(self.address + (offset + start) as u64, bytes, stream.raw.0) }
+                .during("copying to the GPU")
+        };
+        let Some(pinned) = (bytes.len() > PIECE_BYTES).then(Pinned::take).flatten() else {
+            copy(0, bytes)?;
+            return stream.synchronize();
+        };
+        // Several cores fill one piece while the other is on the bus. The driver would use one core.
+        for (index, piece) in bytes.chunks(PIECE_BYTES).enumerate() {
+            let filled = &mut pinned.0[index % 2 * PIECE_BYTES..][..piece.len()];
+            let tasks = filled.par_chunks_mut(TASK_BYTES).zip(piece.par_chunks(TASK_BYTES));
+            tasks.for_each(|(to, from)| to.copy_from_slice(from));
+            stream.synchronize()?;
+            copy(index * PIECE_BYTES, filled)?;
+        }
+        stream.synchronize()?;
+        pinned.give_back();
+        Ok(())
     }
 
     pub fn read(&self, offset: usize, into: &mut [u8], stream: &Stream) -> Result<(), Error> {
@@ -149,5 +170,39 @@ impl Drop for Buffer {
         let Ok(_bound) = self.stream.context.bind() else { return };
         // SAFETY: the release is ordered after all work on the stream that allocated the memory.
         unsafe { sys::cuMemFreeAsync(self.address, self.stream.raw.0) };
+    }
+}
+
+impl Context {
+    /// Queues the zeroing of one word.
+    ///
+    /// # Safety
+    /// The word and the stream are this GPU's, and stay valid until then.
+    pub unsafe fn clear_word(&self, address: u64, stream: sys::CUstream) -> Result<(), Error> {
+        let _bound = self.bind()?;
+        // SAFETY: the caller's promise.
+        unsafe { sys::cuMemsetD32Async(address, 0, 1, stream) }.during("clearing memory")
+    }
+}
+
+/// Two pieces of host memory that every GPU can read by itself. Pinning is slow, so they are kept for the next copy.
+struct Pinned(&'static mut [u8]);
+
+static SPARE: Mutex<Vec<Pinned>> = Mutex::new(Vec::new());
+
+impl Pinned {
+    /// `None` if the system has no more to pin. A context is bound.
+    fn take() -> Option<Pinned> {
+        let (spare, bytes) = (SPARE.lock().unwrap().pop(), 2 * PIECE_BYTES);
+        // SAFETY: the memory is new, initialized before it is borrowed, and never freed.
+        spare.or_else(|| unsafe {
+            let start = result::malloc_host(bytes, sys::CU_MEMHOSTALLOC_PORTABLE).ok()?.cast::<u8>();
+            start.write_bytes(0, bytes);
+            Some(Pinned(std::slice::from_raw_parts_mut(start, bytes)))
+        })
+    }
+
+    fn give_back(self) {
+        SPARE.lock().unwrap().push(self);
     }
 }

@@ -2,90 +2,145 @@
 
 use super::memory::{Buffer, Stream};
 use crate::cpu::zeroed;
-use crate::{Matrix, Result};
+use crate::{DeviceId, Format, Matrix, Result};
 use kukri_kernels::linear::Gain;
-use kukri_kernels::packed::{Layout, STRIP};
+use kukri_kernels::packed::{self, Layout, STRIP};
 use kukri_ops::WeightView;
-use std::sync::Arc;
+use std::collections::{HashMap, hash_map::Entry};
+use std::ops::Range;
+use std::sync::{Arc, LazyLock, Mutex};
 
 /// Rows cross the bus in batches of about this size, so that a matrix is never on the GPU twice.
 const BATCH_BYTES: usize = 64 << 20;
 
 pub(super) struct Packed {
+    /// The matrices of a stack follow one another.
     pub tiles: Buffer,
-    pub codebook: Buffer,
+    pub codebook: &'static Buffer,
     /// See [`Matrix::order`].
     pub order: Option<Buffer>,
-    pub layout: Layout,
     pub gain: Gain,
-    pub rows: usize,
-    pub columns: usize,
-    row_bytes: usize,
+    view: WeightView,
 }
 
+/// Whole matrices, or a run of one's rows, that cross the bus together.
+struct Batch {
+    rows: WeightView,
+    /// Among the bytes of all the rows.
+    bytes: Range<usize>,
+    /// The address of its first tile.
+    tiles: u64,
+}
+
+/// Both constructors return once the tiles are complete, so that a product may read them ahead of the kernel before it.
 impl Packed {
-    /// Returns once the tiles are complete, so that a product may read them ahead of the kernel before it.
-    pub fn new(stream: &Arc<Stream>, matrix: &Matrix, _: &WeightView) -> Result<Packed> {
-        let (layout, rows, columns) = (Layout::new(matrix.format()), matrix.rows(), matrix.columns());
-        let tiles = Buffer::allocate(stream, layout.packed_bytes(rows, columns))?;
-        let (codebook, order) =
-            (upload(stream, &layout.codebook())?, matrix.order().map(|order| upload(stream, order)).transpose()?);
-        let packed = Packed {
-            tiles,
-            codebook,
-            order,
-            layout,
-            gain: Gain::of(matrix),
-            rows,
-            columns,
-            row_bytes: matrix.row_bytes(),
-        };
-        let (table, staging) = packed.table_and_staging(stream, &layout.pack_table())?;
-        for (batch, bytes) in matrix.bytes().chunks(packed.batch_bytes()).enumerate() {
-            staging.write(0, bytes, stream)?;
-            let launch = layout.pack(rows, columns, bytes.len() / packed.row_bytes);
-            let buffers = [staging.address, table.address, packed.batch_address(batch)];
-            // SAFETY: each buffer holds the batch, and is released in this stream's order.
-            unsafe { stream.context.launch(&launch, &buffers, stream.raw.0, false)? };
-        }
-        stream.synchronize()?;
-        Ok(packed)
+    pub fn new(stream: &Arc<Stream>, matrix: &Matrix, view: &WeightView) -> Result<Packed> {
+        let order = matrix.order().map(|order| upload(stream, order)).transpose()?;
+        let packed = Packed::filled(stream, view, |packed, reach| {
+            let (batches, staging) = packed.batches(stream)?;
+            batches.into_iter().try_for_each(|batch| {
+                staging.write(0, &matrix.bytes()[batch.bytes], stream)?;
+                let (launch, buffers) = (packed::pack(&batch.rows, view.rows()), [staging.address, batch.tiles, reach]);
+                // SAFETY: each buffer holds the batch, and is released in this stream's order.
+                unsafe { stream.context.launch(&launch, &buffers, stream.raw.0, false) }.map_err(Into::into)
+            })
+        })?;
+        Ok(Packed { order, ..packed })
     }
 
-    pub fn from_blocks(_: &Arc<Stream>, _: &Buffer, _: &WeightView) -> Result<Packed> {
-        todo!()
+    pub fn from_blocks(stream: &Arc<Stream>, blocks: &Buffer, view: &WeightView) -> Result<Packed> {
+        Packed::filled(stream, view, |packed, reach| {
+            let (words, rows) = blocks.words(view)?;
+            let (launch, buffers) = (packed::pack(&rows, rows.rows()), [words, packed.tiles.address, reach]);
+            // SAFETY: the view lies within the blocks, and the kernel ends before this constructor returns.
+            unsafe { stream.context.launch(&launch, &buffers, stream.raw.0, false) }.map_err(Into::into)
+        })
+    }
+
+    /// `fill` queues the kernels that write the tiles and raise the reach at the address that it is given.
+    fn filled(
+        stream: &Arc<Stream>,
+        view: &WeightView,
+        fill: impl FnOnce(&Packed, u64) -> Result<()>,
+    ) -> Result<Packed> {
+        let tiles = Buffer::allocate(stream, matrix_bytes(view).saturating_mul(view.matrices()))?;
+        let codebook = codebook(stream, view.format())?;
+        let packed = Packed { tiles, codebook, order: None, gain: Gain::UNIT, view: *view };
+        let (reach, mut bits) = (Buffer::allocate(stream, size_of::<u32>())?, [0; size_of::<u32>()]);
+        // SAFETY: the word is the whole buffer.
+        unsafe { stream.context.clear_word(reach.address, stream.raw.0)? };
+        fill(&packed, reach.address)?;
+        reach.read(0, &mut bits, stream)?;
+        Ok(Packed { gain: Gain::Known(u32::from_le_bytes(bits)), ..packed })
     }
 
     pub fn unpack(&self, stream: &Arc<Stream>) -> Result<Vec<u8>> {
-        let mut file = zeroed(self.rows * self.row_bytes)?;
-        let (table, staging) = self.table_and_staging(stream, &self.layout.unpack_table())?;
-        for (batch, bytes) in file.chunks_mut(self.batch_bytes()).enumerate() {
-            let launch = self.layout.unpack(self.rows, self.columns, bytes.len() / self.row_bytes);
-            let buffers = [self.batch_address(batch), table.address, staging.address];
+        let mut file = zeroed(self.view.row_count() * self.view.row_bytes())?;
+        let table = upload(stream, &Layout::new(self.view.format()).unpack_table())?;
+        let (batches, staging) = self.batches(stream)?;
+        for batch in batches {
+            let launch = packed::unpack(&batch.rows, self.view.rows());
+            let buffers = [batch.tiles, table.address, staging.address];
             // SAFETY: each buffer holds the batch, and the read waits for the kernel.
             unsafe { stream.context.launch(&launch, &buffers, stream.raw.0, false)? };
-            staging.read(0, bytes, stream)?;
+            staging.read(0, &mut file[batch.bytes], stream)?;
         }
         Ok(file)
     }
 
-    fn batch_rows(&self) -> usize {
-        (BATCH_BYTES / self.row_bytes).max(1).next_multiple_of(STRIP as usize)
+    /// The batches, and a buffer that holds any of them.
+    fn batches(&self, stream: &Arc<Stream>) -> Result<(Vec<Batch>, Buffer)> {
+        let (view, strip) = (&self.view, STRIP as usize);
+        let (all_rows, row_bytes) = (view.rows(), view.row_bytes());
+        let most_rows = (BATCH_BYTES / row_bytes).max(1).next_multiple_of(strip);
+        let most_matrices = (most_rows / all_rows.max(1)).max(1);
+        let tile_bytes = Layout::new(view.format()).tile_bytes() as usize;
+        let mut batches = Vec::new();
+        for matrix in (0..view.matrices()).step_by(most_matrices) {
+            for row in (0..all_rows).step_by(most_rows) {
+                let shape =
+                    [most_matrices.min(view.matrices() - matrix), most_rows.min(all_rows - row), view.columns()];
+                let (rows, start) =
+                    (WeightView::contiguous(view.format(), &shape)?, (matrix * all_rows + row) * row_bytes);
+                let tiles = self.tiles.address + (matrix * matrix_bytes(view) + row / strip * tile_bytes) as u64;
+                batches.push(Batch { rows, bytes: start..start + rows.byte_span().len(), tiles });
+            }
+        }
+        let largest = batches.first().map_or(0, |batch| batch.bytes.len());
+        Ok((batches, Buffer::allocate(stream, largest.next_multiple_of(4))?))
     }
+}
 
-    fn batch_bytes(&self) -> usize {
-        self.batch_rows() * self.row_bytes
-    }
+/// One of the view's matrices, once packed.
+fn matrix_bytes(view: &WeightView) -> usize {
+    Layout::new(view.format()).packed_bytes(view.rows(), view.columns())
+}
 
-    fn batch_address(&self, batch: usize) -> u64 {
-        self.tiles.address + (batch * self.batch_rows() / STRIP as usize) as u64 * u64::from(self.layout.tile_bytes())
+impl Buffer {
+    /// The aligned word in which this buffer starts, and a raw view of the buffer as seen from there.
+    pub fn words(&self, view: &WeightView) -> Result<(u64, WeightView)> {
+        let (skipped, strides) = (self.address % 4, &view.strides()[2 - view.stack().len()..]);
+        let offset = view.raw_offset().expect("the view is raw") + skipped as usize;
+        Ok((self.address - skipped, WeightView::raw(view.format(), &view.shape(), strides, offset)?))
     }
+}
 
-    fn table_and_staging(&self, stream: &Arc<Stream>, entries: &[u32]) -> Result<(Buffer, Buffer)> {
-        let table = upload(stream, entries)?;
-        let staging_bytes = self.batch_bytes().min(self.rows * self.row_bytes).next_multiple_of(4);
-        Ok((table, Buffer::allocate(stream, staging_bytes)?))
-    }
+/// A format's [`Layout::codebook`] on the stream's GPU, where it stays as long as the process.
+///
+/// The first call copies it on a stream of its own, so it may come during a recording.
+pub(super) fn codebook(stream: &Stream, format: Format) -> Result<&'static Buffer> {
+    type Codebooks = HashMap<(DeviceId, Option<Format>), &'static Buffer>;
+    static KNOWN: LazyLock<Mutex<Codebooks>> = LazyLock::new(Mutex::default);
+    let layout = Layout::new(format);
+    // The formats that have none share one empty buffer.
+    let key = (stream.context.info.id, (layout.codebook_bytes() > 0).then_some(format));
+    Ok(match KNOWN.lock().unwrap().entry(key) {
+        Entry::Occupied(known) => known.get(),
+        Entry::Vacant(new) => {
+            let buffer = upload(&Arc::new(Stream::new(stream.context)?), &layout.codebook())?;
+            new.insert(Box::leak(Box::new(buffer)))
+        }
+    })
 }
 
 fn upload(stream: &Arc<Stream>, words: &[u32]) -> Result<Buffer> {
