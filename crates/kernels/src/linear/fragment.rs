@@ -35,15 +35,21 @@ pub fn load_stream(words: &mut Sequence<u32>, start: u32, #[comptime] stream: St
     }
 }
 
-/// Computes the factors in f32, so that each is rounded once. `codebook` is in shared memory too.
+/// `codebook` is in shared memory too.
 #[cube]
 pub fn load_factors(tile: u32, codebook: u32, gain: f32, #[comptime] decoder: Decoder) -> Factors {
-    let (layout, half, description) = comptime![(decoder.layout, decoder.half, decoder.layout.description())];
     let mut header = Sequence::<u32>::new();
     #[unroll]
-    for stream in 0..comptime![layout.header_streams().len()] {
-        load_stream(&mut header, tile, comptime![layout.header_streams()[stream]]);
+    for stream in 0..comptime![decoder.layout.header_streams().len()] {
+        load_stream(&mut header, tile, comptime![decoder.layout.header_streams()[stream]]);
     }
+    factors_of(header, codebook, gain, decoder)
+}
+
+/// Computes the factors in f32, so that each is rounded once.
+#[cube]
+pub fn factors_of(header: Sequence<u32>, codebook: u32, gain: f32, #[comptime] decoder: Decoder) -> Factors {
+    let (layout, half, description) = comptime![(decoder.layout, decoder.half, decoder.layout.description())];
     let (mut scale_pairs, mut shift_pairs) = (Sequence::<u32>::new(), Sequence::<u32>::new());
     #[unroll]
     for group in 0..comptime![decoder.groups()] {
@@ -89,6 +95,18 @@ pub fn load_quarter(tile: u32, factors: &Factors, #[comptime] quarter: u32, #[co
     let layout = comptime![decoder.layout];
     let mut codes = Sequence::<u32>::new();
     load_stream(&mut codes, tile + comptime![quarter * layout.quarter_bytes()], comptime![layout.code_stream()]);
+    quarter_of(codes, factors, quarter, decoder)
+}
+
+/// From the lane's words of the quarter's code stream.
+#[cube]
+pub fn quarter_of(
+    words: Sequence<u32>,
+    factors: &Factors,
+    #[comptime] quarter: u32,
+    #[comptime] decoder: Decoder,
+) -> Quarter {
+    let (layout, mut codes) = (comptime![decoder.layout], words);
     #[unroll]
     for entry in 0..comptime![layout.grid().map_or(0, |_| layout.quarter_entries())] {
         let address = factors.codebook + entry_word(&factors.header, quarter, entry, layout) * 4;

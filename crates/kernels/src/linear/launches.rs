@@ -166,6 +166,10 @@ impl Call {
                 let aligned = self.has_runs() && self.is_in_order();
                 plan.launches(&multistage::Operands { problem, decoder, epilogue, staging, aligned }, product, scratch)
             }
+            Plan::Raw(plan) => {
+                let staging = if plan.inline { Some(self.staging_apart()) } else { staging };
+                vec![plan.launch(&self.problem(), product, epilogue, staging, jobs)]
+            }
             Plan::Exact => {
                 let kernel = Kernel::Exact(ExactKernel { layout: decoder.layout, epilogue });
                 let blocks = product.strips * job_count(PIECE_TOKENS);

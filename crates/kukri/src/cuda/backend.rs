@@ -30,18 +30,24 @@ pub(super) struct Cuda {
 }
 
 pub(super) fn call(op: &LinearOp, operands: &LinearOperands) -> Call {
-    let (weight, address) = (operands.weight.get::<Packed>(), |storage: &Storage| storage.get::<Buffer>().address);
-    let addresses = Addresses {
-        weights: weight.tiles.address,
-        codebook: weight.codebook.address,
-        columns: weight.order.as_ref().map(|order| order.address),
+    let weight = operands.weight.get::<Packed>();
+    let columns = weight.order.as_ref().map(|order| order.address);
+    let addresses = Addresses { columns, ..addresses(weight.tiles.address, weight.codebook, operands) };
+    Call { op: *op, gain: weight.gain, addresses }
+}
+
+pub(super) fn addresses(weights: u64, codebook: &Buffer, operands: &LinearOperands) -> Addresses {
+    let address = |storage: &Storage| storage.get::<Buffer>().address;
+    Addresses {
+        weights,
+        codebook: codebook.address,
+        columns: None,
         x: address(operands.x),
         ids: operands.ids.map_or(0, address),
         bias: operands.bias.map_or(0, address),
         residual: operands.residual.map_or(0, address),
         y: address(operands.y),
-    };
-    Call { op: *op, gain: weight.gain, addresses }
+    }
 }
 
 impl Cuda {
@@ -52,10 +58,6 @@ impl Cuda {
     /// # Safety
     /// `call` describes `operands`.
     pub unsafe fn multiply(&self, call: Call, operands: &LinearOperands) -> Result<()> {
-        let extent = call.op.weight.matrices();
-        if call.op.ids_offset.is_some() && extent > MAX_EXPERTS {
-            return Err(kukri_ops::Error::TooLarge { what: "the number of experts", extent, limit: MAX_EXPERTS }.into());
-        }
         // SAFETY: each plan is the planner's own.
         call.pieces().iter().try_for_each(|piece| unsafe { self.run(piece, &self.plan(piece)?, operands) })
     }
@@ -169,6 +171,10 @@ impl Backend for Cuda {
     }
 
     fn linear(&self, op: &LinearOp, operands: &LinearOperands) -> Result<()> {
+        let extent = op.weight.matrices();
+        if op.ids_offset.is_some() && extent > MAX_EXPERTS {
+            return Err(kukri_ops::Error::TooLarge { what: "the number of experts", extent, limit: MAX_EXPERTS }.into());
+        }
         if op.weight.raw_offset().is_some() {
             return self.multiply_blocks(op, operands);
         }

@@ -22,6 +22,7 @@ mod multistage;
 mod properties;
 mod quantize;
 mod ragged;
+mod raw;
 mod refusals;
 mod stack;
 mod views;
@@ -53,6 +54,7 @@ fn main() -> ExitCode {
     properties::register(&mut suite);
     quantize::register(&mut suite);
     ragged::register(&mut suite);
+    raw::register(&mut suite);
     refusals::register(&mut suite);
     views::register(&mut suite);
     weights::register(&mut suite);

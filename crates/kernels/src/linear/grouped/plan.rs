@@ -71,10 +71,10 @@ impl Groups {
 
     /// Whether each row is a job of its own, with no routing. That pays where few rows share a matrix.
     pub(super) fn is_direct(&self, plan: &Plan) -> bool {
-        matches!(plan, Plan::Streaming(..)) && self.has_lone_rows()
+        matches!(plan, Plan::Streaming(..) | Plan::Raw(_)) && self.has_lone_rows()
     }
 
-    fn has_lone_rows(&self) -> bool {
+    pub(in crate::linear) fn has_lone_rows(&self) -> bool {
         let lone =
             self.tokens() == 1 || (self.used.is_some() && self.load() <= 0.5 && self.tokens() <= REPRODUCIBLE_TOKENS);
         lone && !self.surveyed && self.problem.k <= DIRECT_COLUMNS
@@ -87,6 +87,7 @@ impl Groups {
             Plan::Streaming(tile, _) => self.tokens().min(tile.pieces * PIECE_TOKENS),
             Plan::Tiled(tile, _) => tile.tokens,
             Plan::Multistage(_) => todo!("the multistage kernel's tile of tokens"),
+            Plan::Raw(plan) => plan.tokens,
             Plan::Exact => PIECE_TOKENS,
         }
     }
@@ -107,11 +108,16 @@ impl Groups {
         }
     }
 
+    /// The most rows in a listed job of a kernel for few tokens: one piece, unless many experts would need a second job.
+    pub(in crate::linear) fn streamed_tokens(&self) -> u32 {
+        let crowded = self.used.is_none() || self.load() + 2.0 * SKEW * self.load().sqrt() > PIECE_TOKENS.into();
+        self.tokens().min(if crowded { 2 } else { 1 } * PIECE_TOKENS)
+    }
+
     /// Each job has its own blocks, two to a multiprocessor.
     fn streaming(&self, gpu: &Gpu) -> Plan {
         let (strips, direct, slice_warps) = (self.problem.strips(), self.has_lone_rows(), self.slices(gpu));
-        let crowded = self.used.is_none() || self.load() + 2.0 * SKEW * self.load().sqrt() > PIECE_TOKENS.into();
-        let m = if direct { 1 } else { self.tokens().min(if crowded { 2 } else { 1 } * PIECE_TOKENS) };
+        let m = if direct { 1 } else { self.streamed_tokens() };
         // A few more jobs than expected must not start another wave.
         let jobs = if direct { self.problem.m } else { (self.expected_jobs(m) * 9 / 8).min(self.most_jobs(m)) };
         let strip_bytes = u64::from(self.problem.chunks()) * u64::from(self.problem.layout.tile_bytes());

@@ -133,7 +133,7 @@ impl Problem {
             Plan::Streaming(_, pipeline) => (&STREAMING, pipeline),
             Plan::Tiled(_, pipeline) => (&TILED, pipeline),
             Plan::Multistage(plan) => return plan.estimate(self, gpu),
-            Plan::Exact => return f64::INFINITY,
+            Plan::Raw(_) | Plan::Exact => return f64::INFINITY,
         };
         let (work, real) = (self.work(plan), f64::from);
         let (blocks, working) = (real(pipeline.blocks), real(pipeline.occupancy.working()));
@@ -198,7 +198,7 @@ impl Problem {
             Plan::Tiled(tile, pipeline) => {
                 (pipeline, tile.strips(), tile.slabs, tile.tokens, tile.split, tile.sharers, tile.step_stages())
             }
-            Plan::Multistage(_) | Plan::Exact => unreachable!("neither is a plan for Hopper's kernels"),
+            Plan::Multistage(_) | Plan::Raw(_) | Plan::Exact => unreachable!("none is a plan for Hopper's kernels"),
         };
         let (slices, part) = (plan.slices(), self.strips().div_ceil(pipeline.row_parts));
         let tiles = pipeline.row_parts.saturating_mul(self.m.div_ceil(tokens));

@@ -9,7 +9,7 @@ mod gpu;
 pub use gpu::{Gpu, Kernels};
 
 use super::fragment::Decoder;
-use super::{Staging, StreamingTile, Tile, multistage};
+use super::{Staging, StreamingTile, Tile, multistage, raw};
 use crate::packed::{CHUNK, Layout, STRIP};
 use kukri_formats::DType;
 use kukri_ops::Precision;
@@ -36,6 +36,8 @@ pub enum Plan {
     Streaming(StreamingTile, Pipeline),
     Tiled(Tile, Pipeline),
     Multistage(multistage::Plan),
+    /// For raw blocks alone; see [`raw::RawCall`].
+    Raw(raw::Plan),
     Exact,
 }
 
@@ -129,7 +131,7 @@ impl Plan {
             Plan::Streaming(tile, _) => tile.slices(),
             Plan::Tiled(tile, _) => tile.slices(),
             Plan::Multistage(plan) => plan.tile.teams * plan.split,
-            Plan::Exact => 1,
+            Plan::Raw(_) | Plan::Exact => 1,
         }
     }
 
