@@ -1,8 +1,10 @@
 //! The kernels that read or write a file's own layout.
 
 use kukri::cuda::kernels::Kernel;
+use kukri::cuda::kernels::linear::{Addresses, Call, Gpu, Problem, raw::RawCall};
 use kukri::cuda::kernels::packed::{self, Layout, Lookup};
-use kukri::{DType, Format};
+use kukri::ops::{LinearOp, WeightView};
+use kukri::{DType, Format, Precision};
 
 /// Between them they have each order of columns, each alignment of blocks, and the largest tile.
 const FORMATS: [Format; 7] =
@@ -17,7 +19,18 @@ pub fn uses() -> Vec<(String, Vec<Kernel>)> {
         [
             (format.to_string(), packed.map(Kernel::Packed).to_vec()),
             (format!("{format}::raw"), vec![Kernel::Packed(lookup(true, DType::F16))]),
+            (format!("{format}::raw_m1"), product(format, 1)),
+            (format!("{format}::raw_m16"), product(format, 16)),
         ]
     };
     FORMATS.map(of).concat()
+}
+
+fn product(format: Format, m: u32) -> Vec<Kernel> {
+    let problem =
+        Problem { layout: Layout::new(format), x: DType::F32, m, n: 4096, k: 14336, precision: Precision::Fast };
+    let op = Call::plain(&problem, DType::F32).op;
+    let weight = WeightView::contiguous(format, &op.weight.shape()).expect("the shape suits the format");
+    let raw = RawCall::new(&LinearOp { weight, ..op }, Addresses::default());
+    raw.call.kernels(&raw.plan(&raw.call, &Gpu::H100)).collect()
 }

@@ -1,17 +1,14 @@
-//! The product on raw blocks.
+//! Products on raw blocks, which may change between one run and the next.
+//!
+//! A few tokens for each matrix take one kernel that reads the blocks where they lie. More take the ordinary
+//! kernels, on runs of rows that are packed into scratch first.
 
-use crate::Shape;
-use cubecl::prelude::*;
+mod call;
+mod fetcher;
+mod plan;
+mod product;
+mod tile;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Kernel;
-
-impl Kernel {
-    pub(crate) fn shape(&self) -> Shape {
-        todo!()
-    }
-
-    pub(crate) fn define(&self, _: &mut KernelBuilder) {
-        todo!()
-    }
-}
+pub use call::{RawCall, Run};
+pub use plan::Plan;
+pub use product::{Kernel, Tile};
