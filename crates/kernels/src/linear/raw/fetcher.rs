@@ -13,8 +13,6 @@ use crate::ptx::unaligned::{GRANULE_BYTES, copy_granule, prefetch};
 use crate::ptx::*;
 use cubecl::prelude::*;
 
-/// The steps whose weights are sent for while the previous kernel still runs.
-const WARM_STEPS: u32 = 4;
 const LINE_BYTES: u32 = 128;
 
 /// A block's strips.
@@ -116,10 +114,10 @@ impl Fetcher {
         commit_copies();
     }
 
-    /// Brings the first steps' weights as far as L2, where a later write still reaches them.
+    /// Brings the early stages' weights as far as L2, where a later write still reaches them.
     pub fn warm(&mut self, source: &Source, part: &Part, #[comptime] kernel: Kernel) {
         let (tile, threads) = comptime![(kernel.tile, 2 * kernel.tile.slices)];
-        for _step in 0..WARM_STEPS {
+        for _step in 0..comptime![kernel.early_stages()] {
             let row = self.first_strip * STRIP + UNIT_POS / threads;
             if row < part.end_strip * STRIP {
                 let span = source.blocks(row, self.first_chunk, tile, comptime![kernel.decoder.layout]);

@@ -112,6 +112,11 @@ impl Tile {
 }
 
 impl Kernel {
+    /// The stages that are sent for before anything else. An inline token would queue behind more than one.
+    pub(super) fn early_stages(&self) -> u32 {
+        if self.inline.is_some() { 1 } else { self.tile.stages - 1 }
+    }
+
     pub(crate) fn shape(&self) -> Shape {
         self.tile.shape(self.decoder.layout)
     }
@@ -168,6 +173,9 @@ fn take(arguments: &Arguments, job: &Job, part: &Part, #[comptime] kernel: Kerne
     } else {
         Rescale::load(product, job.first_token, comptime![tile.pieces * PIECE_TOKENS], comptime![kernel.staged])
     };
+    for _stage in comptime![kernel.early_stages()]..comptime![tile.stages - 1] {
+        fetcher.fetch(&source, part, kernel);
+    }
 
     let pieces = comptime![tile.pieces as usize];
     let mut totals = Array::<F32x4>::new(pieces);
@@ -221,7 +229,7 @@ fn take(arguments: &Arguments, job: &Job, part: &Part, #[comptime] kernel: Kerne
     }
 }
 
-/// Waits for the previous kernel, which may write the blocks, and starts to fill all the stages but one.
+/// Waits for the previous kernel, which may write the blocks, and starts to fill the early stages.
 #[cube]
 fn start(fetcher: &mut Fetcher, source: &Source, part: &Part, table: u64, codebook: u32, #[comptime] kernel: Kernel) {
     let bytes = comptime![kernel.decoder.layout.codebook_bytes()];
@@ -234,7 +242,7 @@ fn start(fetcher: &mut Fetcher, source: &Source, part: &Part, table: u64, codebo
         ahead.warm(source, part, kernel);
     }
     wait_for_previous_kernel();
-    for _stage in 1..comptime![kernel.tile.stages] {
+    for _stage in 0..comptime![kernel.early_stages()] {
         fetcher.fetch(source, part, kernel);
     }
 }
