@@ -64,13 +64,13 @@ impl Tile {
     /// The tile with its registers set, if `resident` blocks can have enough; too few serialize the wgmmas.
     ///
     /// A `sparing` one takes little more than it needs, which leaves room for another kernel's block.
-    pub(super) fn with_registers(self, decoder: Decoder, resident: u32, sparing: bool) -> Option<Tile> {
+    pub(super) fn with_registers(self, decoder: Decoder, extra: u32, resident: u32, sparing: bool) -> Option<Tile> {
         // Two batches of fragments, the decoder's state, and what the assembler was seen to need for the rest.
         let needed =
             self.accumulators() + 32 + self.slabs * decoder.factor_registers() + 2 * decoder.quarter_registers() + 36;
         // It also wants one wgmma's operands within the registers that a thread starts with.
         let suffices = |tile: &Tile, spare: u32| {
-            needed + spare <= tile.consumer_registers() && self.tokens / 2 + 26 <= tile.registers
+            needed + extra + spare <= tile.consumer_registers() && self.tokens / 2 + 26 <= tile.registers
         };
         let most = Tile { registers: self.plain_shape(resident).registers, ..self };
         let mut fewer = (64..most.registers).step_by(8).map(|registers| Tile { registers, ..self });

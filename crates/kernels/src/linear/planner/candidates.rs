@@ -28,6 +28,8 @@ const MAX_WARPS: u32 = 14;
 const SPARING_REGISTERS: u32 = 96;
 /// With more tokens, their staging blocks no longer find room beside two products' blocks.
 const SPARING_TOKENS: u32 = 96;
+/// What a listed job keeps in registers, where a single product has constants.
+const JOB_REGISTERS: u32 = 8;
 /// Multicast costs time and saves power, which is what limits a product with this many tokens.
 const MULTICAST_TOKENS: u32 = 256;
 /// The token counts that the tiled kernel is compiled for.
@@ -127,7 +129,7 @@ impl Problem {
                 if self.m <= REPRODUCIBLE_TOKENS {
                     self.add_streaming(&mut plans, occupancy, split, gpu);
                 } else {
-                    for tile in self.tiles(&self.tile_sizes(), occupancy, split) {
+                    for tile in self.tiles(&self.tile_sizes(), occupancy, split, 0) {
                         self.add_tiled(&mut plans, tile, occupancy, gpu);
                     }
                 }
@@ -195,7 +197,10 @@ impl Problem {
     pub(in crate::linear) fn job_tiles(&self, tokens: u32, gpu: &Gpu) -> Vec<(Tile, Pipeline)> {
         let sizes = &TILE_TOKENS[..(TILE_TOKENS.partition_point(|&size| size < tokens) + 1).min(TILE_TOKENS.len())];
         let fitted = |occupancy: Occupancy| {
-            let whole = self.tiles(sizes, occupancy, 1).into_iter().filter(|tile| tile.slices() * tile.sharers == 1);
+            let whole = self
+                .tiles(sizes, occupancy, 1, JOB_REGISTERS)
+                .into_iter()
+                .filter(|tile| tile.slices() * tile.sharers == 1);
             // Narrow blocks would read wide activations from L2 too often.
             whole.filter(move |tile| occupancy == Occupancy::Whole || tile.tokens <= 64).filter_map(move |tile| {
                 let pipeline = self.tiled_pipeline(tile, occupancy, 1, gpu)?;
@@ -216,7 +221,7 @@ impl Problem {
         sizes.collect()
     }
 
-    fn tiles(&self, sizes: &[u32], occupancy: Occupancy, split: u32) -> Vec<Tile> {
+    fn tiles(&self, sizes: &[u32], occupancy: Occupancy, split: u32, spare_registers: u32) -> Vec<Tile> {
         // As (row groups, slabs, slice groups). Half a multiprocessor has the registers for one warpgroup.
         let warpgroups: &[(u32, u32, u32)] = match occupancy {
             Occupancy::Whole => &[(2, 1, 1), (2, 2, 1), (3, 1, 1), (4, 1, 1), (1, 1, 2)],
@@ -239,7 +244,8 @@ impl Problem {
         }
         tiles.retain(|tile| tile.slices() <= self.chunks());
         let staged = self.stages_apart();
-        let tiles = tiles.iter().filter_map(|tile| tile.with_registers(self.decoder(), resident, staged));
+        let tiles =
+            tiles.iter().filter_map(|tile| tile.with_registers(self.decoder(), spare_registers, resident, staged));
         // A staging block that takes the place of one of the next product's makes two of those share a multiprocessor.
         let spares = |tile: &Tile| tile.registers <= SPARING_REGISTERS && self.m <= SPARING_TOKENS;
         tiles.filter(|tile| !staged || occupancy != Occupancy::Half || spares(tile)).collect()
