@@ -94,7 +94,7 @@ impl LinearOp {
             }
             return Ok([leading, &[weight.rows()]].concat());
         };
-        let (&[tokens, used], [1..]) = (ids.shape(), weight.stack()) else {
+        let (&[tokens, used], [1..=MAX_EXTENT]) = (ids.shape(), weight.stack()) else {
             return unsuited("the tensor of ids", ids, "give ids of [tokens, used] and a weight of [experts, N, K]");
         };
         if ![&[tokens][..], &[tokens, 1], &[tokens, used]].contains(&leading) {
