@@ -24,7 +24,9 @@ pub enum Error {
         "NVRTC (libnvrtc.so.13 or .12) was not found: install the CUDA toolkit or `pip install nvidia-cuda-nvrtc`, and put its lib folder on LD_LIBRARY_PATH"
     )]
     NoNvrtc,
-    #[error("NVRTC could not compile {kernel} ({cause}): use NVRTC 12.8 or later, with libnvrtc-builtins beside it")]
+    #[error(
+        "NVRTC could not compile {kernel} ({cause}): use NVRTC 12.8 or later, no older than the card, with libnvrtc-builtins beside it"
+    )]
     Compile { kernel: &'static str, cause: String },
     #[error("{0} is not a CUDA device: open one with Device::cuda")]
     NotCuda(crate::DeviceId),

@@ -15,23 +15,8 @@ const MAX_STAGES: u32 = 8;
 const AHEAD_TOKENS: u32 = 32;
 
 /// A warp's strips and pieces.
-const WARP_SHAPES: [(u32, u32); 15] = [
-    (1, 1),
-    (2, 1),
-    (1, 2),
-    (2, 2),
-    (1, 4),
-    (2, 4),
-    (4, 4),
-    (7, 4),
-    (2, 6),
-    (4, 6),
-    (1, 8),
-    (2, 8),
-    (4, 8),
-    (2, 12),
-    (2, 16),
-];
+const WARP_SHAPES: [(u32, u32); 14] =
+    [(1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 4), (2, 6), (4, 6), (1, 8), (2, 8), (4, 8), (2, 12), (2, 16)];
 const ROW_WARPS: [u32; 9] = [1, 2, 3, 4, 6, 7, 8, 14, 16];
 /// The warps that take different tokens, and the teams.
 const COLUMN_WARPS: [(u32, u32); 7] = [(1, 1), (2, 1), (4, 1), (1, 2), (1, 4), (1, 8), (1, 16)];

@@ -11,25 +11,29 @@ use crate::linear::Gpu;
 // Times are in cycles.
 
 const CYCLES_PER_MICROSECOND: f64 = 1750.0;
-const LAUNCH: f64 = 1800.0;
+const LAUNCH: f64 = 2200.0;
 /// Where a block loads its weights while the product before it ends.
-const LAUNCH_AHEAD: f64 = 800.0;
+const LAUNCH_AHEAD: f64 = 1000.0;
 /// From a block's start to its first product, and from its last to its end.
-const BLOCK: f64 = 1500.0;
-const STORED_PIECE: f64 = 12.0;
-const COMBINE: f64 = 2000.0;
+const BLOCK: f64 = 1150.0;
+const STORED_PIECE: f64 = 2.0;
+const COMBINE: f64 = 2350.0;
 /// A stage's trip from L2 or DRAM.
-const LATENCY: f64 = 1100.0;
-const BARRIER: f64 = 50.0;
+const LATENCY: f64 = 970.0;
+/// The share of its own time on the bus that a stage adds to that.
+const TRANSFER: f64 = 0.5;
+const BARRIER: f64 = 70.0;
 // A scheduler's instructions take turns at its register file, those of the tensor core too.
-const PRODUCT: f64 = 5.9;
-const SCALING: f64 = 1.8;
-const COPY: f64 = 3.0;
+const PRODUCT: f64 = 5.95;
+const SCALING: f64 = 1.5;
+/// The addresses of a stage.
+const STAGE: f64 = 20.0;
+const COPY: f64 = 1.7;
 const INSTRUCTION: f64 = 1.1;
 /// What a warp's waits for its own results add, if no other warp fills them.
 const STALLS: f64 = 0.15;
-const L2_BYTES_PER_CYCLE: f64 = 36.0;
-const SCRATCH_BYTES_PER_CYCLE: f64 = 26.0;
+const L2_BYTES_PER_CYCLE: f64 = 41.0;
+const SCRATCH_BYTES_PER_CYCLE: f64 = 18.0;
 
 /// What differs between cards. The H100's are measured, and the others' are from their data sheets.
 struct Rates {
@@ -90,16 +94,19 @@ impl Work {
         };
         let issuing = strips * pieces * (products * PRODUCT + scalings * SCALING)
             + (strips * real(problem.decoder().instructions()) + pieces * loads) * INSTRUCTION
-            + real(tile.memory(layout).copies()) * COPY;
+            + real(tile.memory(layout).copies()) * COPY
+            + real(tile.chunk_stages()) * STAGE;
         let warps = (real(tile.warps()) * together / 4.0).ceil();
 
         let weight_bytes = real(problem.strips()) / real(plan.row_parts) * real(layout.tile_bytes());
         let token_bytes = real(tile.tokens()).min(self.load()) * real(tile.memory(layout).chunk_bytes());
+        let readers = if self.groups.is_some() { 1 } else { self.jobs(tile.tokens()) };
+        let from_dram = real(tile.teams) * together * weight_bytes / real(readers) / rates.dram_bytes_per_cycle;
         let busiest = smooth_max([
             warps * strips * pieces * tensor,
             (warps + STALLS / warps) * issuing,
             real(tile.teams) * together * (weight_bytes + token_bytes) / L2_BYTES_PER_CYCLE,
-            LATENCY * real(tile.chunk_stages()) / real(tile.stages - 1),
+            (LATENCY * real(tile.chunk_stages()) + TRANSFER * from_dram) / real(tile.stages - 1),
         ]);
         busiest + BARRIER * real(tile.chunk_stages()) / together
     }

@@ -2,12 +2,11 @@
 //!
 //! Every group's integer product must be scaled before it is summed, so what bounds this loop is instructions for
 //! each output. It takes two. A product starts from the bits of [`MAGIC`] and so arrives as a float; one fused
-//! multiply-add takes that off again and applies the token's scale, and another applies the weights' and sums.
+//! multiply-add takes that off again and applies the weights' scale, and another applies the token's and sums.
 //!
 //! Weights that lean to one side are `scale * (code - pivot) + middle`. Only the first term meets rounded
 //! activations. The middles meet their true sums, in one small product for each chunk.
 
-use super::Tile;
 use super::product::{Corner, ProductKernel};
 use super::quantize::{MAGIC, QUANTIZED_LINE_BYTES, quarter_sums, sums_bytes};
 use super::ring::Ring;
@@ -47,15 +46,14 @@ impl Layout {
     }
 }
 
-impl Tile {
+impl ProductKernel {
     /// The pieces that a warp multiplies behind one branch.
     ///
     /// The assembler starts every product that it can reach, and would run out of registers for their results.
     fn batch_pieces(self) -> u32 {
-        let suits = |batch: &u32| {
-            self.pieces.is_multiple_of(*batch) && batch * self.warp_strips * 4 <= self.sum_registers().min(64)
-        };
-        (2..=self.pieces).step_by(2).filter(suits).last().unwrap_or(2)
+        let (tile, per_piece) = (self.tile, 4 * self.tile.warp_strips * self.decoder.layout.products_in_32());
+        let suits = |batch: &u32| tile.pieces.is_multiple_of(*batch) && batch * per_piece <= tile.result_registers();
+        (1..=tile.pieces / 2).map(|pairs| 2 * pairs).rfind(suits).unwrap_or(2)
     }
 }
 
@@ -100,7 +98,7 @@ pub fn sum(
                     weights.push(Weights::new(&codes[strip], &scales[strip], quarter, half, layout));
                 }
                 let tokens = ring.tokens_at(product, corner, turn, comptime![quarter * QUARTER + half * 32]);
-                let batch = comptime![kernel.tile.batch_pieces()];
+                let batch = comptime![kernel.batch_pieces()];
                 #[unroll]
                 for index in 0..comptime![kernel.tile.pieces / batch] {
                     if ring.own_token + comptime![index * batch * PIECE_TOKENS] < tokens {
@@ -129,7 +127,9 @@ fn group_scales(header: &Sequence<u32>, gain: f32, #[comptime] layout: Layout) -
     let mut scales = Sequence::<f32>::new();
     #[unroll]
     for index in 0..comptime![2 * layout.groups_per_quarter()] {
-        scales.push(factor(header, shrinkage, false, comptime![index % 2], comptime![index / 2], layout, Target::Cuda));
+        let scale = factor(header, shrinkage, false, comptime![index % 2], comptime![index / 2], layout, Target::Cuda);
+        // Without its last two bits, which only an f32 in the file has, a scale's product with `MAGIC` is exact.
+        scales.push(f32::reinterpret(u32::reinterpret(scale) & 0xffff_fffcu32));
     }
     scales
 }
@@ -234,7 +234,7 @@ fn both_rows(words: &Sequence<u32>, #[comptime] index: u32, #[comptime] layout: 
     }
 }
 
-/// Adds one `half` of a quarter, for all of the warp's strips and pieces.
+/// Adds one `half` of a quarter, for all of the warp's strips and a batch of its pieces.
 #[cube]
 fn add_batch(
     sums: &mut Array<F32x4>,
@@ -247,18 +247,18 @@ fn add_batch(
     let (tile, products) = comptime![(kernel.tile, kernel.decoder.layout.products_in_32() as usize)];
     let (lane, start) = (lane_index(), comptime![MAGIC.to_bits()].runtime());
     let own_codes = lines + ((lane / 16 * PIECE_TOKENS + lane % 8) * QUANTIZED_LINE_BYTES + lane / 8 % 2 * 16);
-    let own_factors = lines + lane % 4 * comptime![2 * QUANTIZED_LINE_BYTES];
+    let own_scales = lines + lane % 4 * comptime![2 * QUANTIZED_LINE_BYTES];
     #[unroll]
-    for pair in comptime![first_piece / 2]..comptime![(first_piece + tile.batch_pieces()) / 2] {
+    for pair in comptime![first_piece / 2]..comptime![(first_piece + kernel.batch_pieces()) / 2] {
         let codes = load_matrices(own_codes + comptime![2 * pair * PIECE_BYTES + half * 32]);
         #[unroll]
         for piece in comptime![2 * pair]..comptime![2 * pair + 2] {
             let first = comptime![piece as usize % 2 * 2];
-            let mut factors = Sequence::<u32>::new();
+            let mut token_scales = Sequence::<f32>::new();
             #[unroll]
             for token in 0..2u32 {
-                let offset = comptime![piece * PIECE_BYTES + token * QUANTIZED_LINE_BYTES + QUARTER + half * 8];
-                load_words::<u32>(&mut factors, own_factors + offset, 8u32);
+                let offset = comptime![piece * PIECE_BYTES + token * QUANTIZED_LINE_BYTES + QUARTER + half * 4];
+                token_scales.push(load::<u32, f32>(own_scales + offset, 4u32));
             }
             #[unroll]
             for strip in 0..comptime![tile.warp_strips as usize] {
@@ -275,10 +275,9 @@ fn add_batch(
                     };
                     #[unroll]
                     for i in 0..4usize {
-                        let (scale, shift) = (factors[comptime![i % 2 * 2]], factors[comptime![i % 2 * 2 + 1]]);
-                        let dot =
-                            fma(f32::reinterpret(dots.extract(i)), f32::reinterpret(scale), f32::reinterpret(shift));
-                        total.insert(i, fma(dot, own.scales[comptime![2 * part + i / 2]], total.extract(i)));
+                        let scale = own.scales[comptime![2 * part + i / 2]];
+                        let dot = fma(f32::reinterpret(dots.extract(i)), scale, scale * -MAGIC);
+                        total.insert(i, fma(dot, token_scales[comptime![i % 2]], total.extract(i)));
                     }
                 }
                 sums[index] = total;

@@ -74,6 +74,11 @@ impl Plan {
         [before, Some(multiply), after].into_iter().flatten().collect()
     }
 
+    /// Of [`Plan::shared_bytes`], what a block uses.
+    pub fn used_shared_bytes(&self, problem: &Problem) -> u32 {
+        self.tile.memory(problem.layout).bytes(problem.chunks())
+    }
+
     pub(super) fn blocks(&self, jobs: u32) -> u64 {
         u64::from(self.row_parts * self.split) * u64::from(jobs)
     }

@@ -1,8 +1,8 @@
 //! Rounds activations to int8, each group of 32 with a scale of its own.
 //!
 //! A token's chunk becomes four lines and then, for weights that lean to one side, its true sums. A line is a
-//! quarter's 64 codes, and then for each of its two groups the scale and the scale times minus [`MAGIC`].
-//! Its odd length in units of 16 bytes keeps `ldmatrix` free of bank conflicts.
+//! quarter's 64 codes and then the scales of its two groups, twice over: an odd length in units of 16 bytes keeps
+//! `ldmatrix` free of bank conflicts.
 
 use crate::Shape;
 use crate::arguments::arguments;
@@ -87,9 +87,7 @@ pub fn quantize(arguments: &Arguments, #[comptime] kernel: Quantizing) {
         sum += values[i];
     }
     largest = max(largest, of_neighbour(largest));
-    // Without its last two bits the scale's product with `MAGIC` is exact.
-    let scale =
-        f32::reinterpret(u32::reinterpret(f32::reinterpret(largest) * comptime![1.0f32 / 127.0]) & 0xffff_fffcu32);
+    let scale = f32::reinterpret(largest) * comptime![1.0f32 / 127.0];
     let reciprocal = 1.0 / scale;
 
     // Word `t` has the columns that lane `t` of a quad has of the weights.
@@ -110,9 +108,9 @@ pub fn quantize(arguments: &Arguments, #[comptime] kernel: Quantizing) {
     let index = u64::cast_from(token) * u64::cast_from(arguments.chunks) + u64::cast_from(chunk);
     let to = arguments.to + index * comptime![u64::from(kernel.chunk_bytes)];
     let line = to + u64::cast_from(step / 4 * QUANTIZED_LINE_BYTES);
-    let factor = select(exists, select(step % 2 == 0, scale, scale * -MAGIC), 0f32);
+    let scale_address = line + u64::cast_from(QUARTER + step % 2 * 8 + step % 4 / 2 * 4);
     store_if::<u64, U32x4>(wanted, line + u64::cast_from(step % 4 * STEP), codes, 16u32);
-    store_if::<u64, f32>(wanted, line + u64::cast_from(QUARTER + step % 4 * 4), factor, 4u32);
+    store_if::<u64, f32>(wanted, scale_address, select(exists, scale, 0f32), 4u32);
     if comptime![kernel.quarter_sums > 0] {
         let steps = comptime![4 / kernel.quarter_sums];
         if comptime![steps == 2] {

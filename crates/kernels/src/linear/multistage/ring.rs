@@ -133,18 +133,18 @@ impl Ring {
     }
 
     /// Where a stage starts at this quarter: waits for it, and refills the stage that the team has just left.
-    pub fn enter(&self, product: &Product, corner: &Corner, turn: u32, quarter: u32) {
+    pub fn enter(&self, product: &Product, corner: &Corner, turn: u32, #[comptime] quarter: u32) {
         let tile = comptime![self.memory.tile];
-        if quarter % comptime![tile.quarters] == 0 {
+        if comptime![quarter.is_multiple_of(tile.quarters)] {
             wait_for_copies(comptime![tile.stages - 2]);
             if comptime![tile.team_warps() == 1] {
                 sync_warp();
             } else {
                 sync_cube();
             }
-            let ahead = quarter + comptime![(tile.stages - 1) * tile.quarters];
-            self.fetch_weights(product, corner, turn + ahead / 4, ahead % 4);
-            self.fetch_activations(product, corner, turn + ahead / 4, ahead % 4);
+            let ahead = comptime![quarter + (tile.stages - 1) * tile.quarters];
+            self.fetch_weights(product, corner, turn + comptime![ahead / 4], comptime![ahead % 4]);
+            self.fetch_activations(product, corner, turn + comptime![ahead / 4], comptime![ahead % 4]);
             commit_copies();
         }
     }
@@ -156,19 +156,19 @@ impl Ring {
     }
 
     /// One quarter's codes of one of the warp's strips.
-    pub fn codes(&self, turn: u32, quarter: u32, #[comptime] strip: u32) -> u32 {
+    pub fn codes(&self, turn: u32, #[comptime] quarter: u32, #[comptime] strip: u32) -> u32 {
         let (memory, bytes) = comptime![(self.memory, self.memory.strip_code_bytes())];
-        let in_strip = quarter % comptime![memory.tile.quarters] * comptime![memory.layout.quarter_bytes()];
+        let in_strip = comptime![quarter % memory.tile.quarters * memory.layout.quarter_bytes()];
         self.stage(turn, quarter) + self.own_strip * bytes + in_strip + comptime![memory.codes_start() + strip * bytes]
     }
 
     /// The line of the warp's first token.
-    pub fn lines(&self, product: &Product, turn: u32, quarter: u32) -> u32 {
+    pub fn lines(&self, product: &Product, turn: u32, #[comptime] quarter: u32) -> u32 {
         let memory = comptime![self.memory];
         if comptime![memory.tile.inline] {
-            self.token + min(self.chunk(turn), product.chunks) * CHUNK_BYTES + quarter * LINE_BYTES
+            self.token + min(self.chunk(turn), product.chunks) * CHUNK_BYTES + comptime![quarter * LINE_BYTES]
         } else {
-            let in_stage = quarter % comptime![memory.tile.quarters] * comptime![memory.box_bytes()];
+            let in_stage = comptime![quarter % memory.tile.quarters * memory.box_bytes()];
             self.stage(turn, quarter) + self.own_token * comptime![memory.line_bytes()] + in_stage
         }
     }
@@ -188,9 +188,9 @@ impl Ring {
         self.first_chunk + turn * self.chunk_step
     }
 
-    fn stage(&self, turn: u32, quarter: u32) -> u32 {
+    fn stage(&self, turn: u32, #[comptime] quarter: u32) -> u32 {
         let tile = comptime![self.memory.tile];
-        let index = turn * comptime![tile.chunk_stages()] + quarter / comptime![tile.quarters];
+        let index = turn * comptime![tile.chunk_stages()] + comptime![quarter / tile.quarters];
         self.start + index % comptime![tile.stages] * comptime![self.memory.stage_bytes()]
     }
 
@@ -200,22 +200,22 @@ impl Ring {
         self.start + slot * comptime![memory.header_bytes()] + comptime![memory.headers_start()]
     }
 
-    fn fetch_weights(&self, product: &Product, corner: &Corner, turn: u32, quarter: u32) {
+    fn fetch_weights(&self, product: &Product, corner: &Corner, turn: u32, #[comptime] quarter: u32) {
         let (memory, layout) = comptime![(self.memory, self.memory.layout)];
         let (tile_bytes, quarter_bytes) = comptime![(u64::from(layout.tile_bytes()), layout.quarter_bytes())];
         let chunk = self.chunk(turn);
         let from = corner.weights + u64::cast_from(chunk) * (u64::cast_from(product.strips) * tile_bytes);
         let strips = select(chunk < product.chunks, corner.strips, 0u32);
-        if quarter == 0 {
+        if comptime![quarter == 0] {
             let header = from + comptime![u64::from(4 * quarter_bytes)];
             copy_runs(self.header(turn), header, tile_bytes, strips, self.thread, comptime![memory.header_runs()]);
         }
         let to = self.stage(turn, quarter) + comptime![memory.codes_start()];
-        let codes = from + u64::cast_from(quarter * quarter_bytes);
+        let codes = from + comptime![u64::from(quarter * quarter_bytes)];
         copy_runs(to, codes, tile_bytes, strips, self.thread, comptime![memory.code_runs()]);
     }
 
-    fn fetch_activations(&self, product: &Product, corner: &Corner, turn: u32, quarter: u32) {
+    fn fetch_activations(&self, product: &Product, corner: &Corner, turn: u32, #[comptime] quarter: u32) {
         let (memory, line_bytes) = comptime![(self.memory, self.memory.line_bytes())];
         let (chunk, pitch) = (self.chunk(turn), product.input.x.token_stride);
         let in_row = u64::cast_from(chunk) * comptime![u64::from(memory.chunk_bytes())];
@@ -223,12 +223,12 @@ impl Ring {
         #[unroll]
         for index in 0..comptime![memory.tile.quarters] {
             // A row that is read in place may end with any quarter.
-            let tokens = self.tokens_at(product, corner, turn, (quarter + index) * QUARTER);
+            let tokens = self.tokens_at(product, corner, turn, comptime![(quarter + index) * QUARTER]);
             let to = self.stage(turn, quarter) + comptime![index * memory.box_bytes()];
-            let lines = from + u64::cast_from(quarter * line_bytes) + comptime![u64::from(index * line_bytes)];
+            let lines = from + comptime![u64::from((quarter + index) * line_bytes)];
             copy_runs(to, lines, pitch, tokens, self.thread, comptime![memory.line_runs()]);
         }
-        if quarter == 0 {
+        if comptime![quarter == 0] {
             let tokens = self.tokens_at(product, corner, turn, 0u32);
             let to = self.header(turn) + comptime![memory.sums_start()];
             let sums = from + comptime![u64::from(4 * line_bytes)];

@@ -67,15 +67,21 @@ impl Tile {
         4 * self.warp_strips * self.pieces
     }
 
+    /// For the integer products that are under way.
+    pub(super) fn result_registers(self) -> u32 {
+        self.sum_registers().min(64)
+    }
+
     /// About how many registers a thread needs.
     pub(super) fn registers(self, decoder: Decoder) -> u32 {
         let layout = decoder.layout;
-        let (per_strip, per_piece) = if self.int8 {
-            (layout.code_words() + 4 * layout.groups_per_quarter() + 6, 2)
+        if self.int8 {
+            let per_strip = layout.code_words() + 4 * layout.groups_per_quarter() + 6;
+            self.sum_registers() + self.result_registers() + self.warp_strips * per_strip + self.pieces * 4 + 38
         } else {
-            (decoder.factor_registers() + decoder.quarter_registers() + 6, 3)
-        };
-        self.warp_strips * (4 * self.pieces + per_strip) + self.pieces * per_piece + 36
+            let per_strip = decoder.factor_registers() + decoder.quarter_registers() + 6;
+            self.sum_registers() + self.warp_strips * per_strip + self.pieces * 3 + 36
+        }
     }
 }
 
