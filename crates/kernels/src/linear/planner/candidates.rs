@@ -17,8 +17,6 @@ const ACTIVATION_BYTES: u32 = 32 << 10;
 const FLYING_BYTES: u32 = 20 << 10;
 /// With more weights than this a block outlasts what its neighbour can load ahead, and half a multiprocessor is wasted.
 const HALF_OCCUPANCY_BYTES: u64 = 160 << 10;
-/// Below this many bytes for each instruction the decoder sets the pace, and an early start pays for twice the weights.
-const DECODED_BYTES: u32 = 7;
 /// Loading ahead in larger stages than this delays the neighbour's activations.
 const HALF_OCCUPANCY_STAGE_BYTES: u32 = 26 << 10;
 
@@ -66,7 +64,6 @@ struct Stages {
     fewest_flying_stages: u32,
     /// Stages of weights that a block goes through.
     steps: u64,
-    decoder_bound: bool,
 }
 
 impl Stages {
@@ -97,8 +94,8 @@ impl Stages {
         let activation_stages =
             left.checked_div(activation_bytes).map_or(1, |stages| stages.min(self.most_activation_stages));
         let weight_stages = ((room - activation_stages * activation_bytes) / weight_bytes).min(MAX_STAGES);
-        let most_bytes = HALF_OCCUPANCY_BYTES << u32::from(self.decoder_bound);
-        let too_large = self.steps * u64::from(weight_bytes) > most_bytes || weight_bytes > HALF_OCCUPANCY_STAGE_BYTES;
+        let too_large =
+            self.steps * u64::from(weight_bytes) > HALF_OCCUPANCY_BYTES || weight_bytes > HALF_OCCUPANCY_STAGE_BYTES;
         if activation_stages < self.fewest_activation_stages || (loads_ahead && too_large) {
             return None;
         }
@@ -188,7 +185,6 @@ impl Problem {
             // With two pieces there is time to load ahead slowly, which delays the neighbour's activations less.
             fewest_flying_stages: if occupancy == Occupancy::Half && tile.pieces > 1 { 1 } else { 2 },
             steps: u64::from(passes) * u64::from(self.chunks().div_ceil(tile.slices())),
-            decoder_bound: self.layout.tile_bytes() < DECODED_BYTES * self.decoder().instructions(),
         };
         stages.fit(occupancy, self.stages_apart(), gpu)
     }
@@ -264,7 +260,6 @@ impl Problem {
             fewest_activation_stages: 3,
             fewest_flying_stages: 2,
             steps: turns * u64::from(self.chunks().div_ceil(tile.slices()) * parts),
-            decoder_bound: false,
         };
         let pipeline = stages.fit(occupancy, self.stages_apart(), gpu);
         pipeline.filter(|pipeline| BARRIER_BYTES + tile.reduction().shared_bytes() <= pipeline.shared_bytes)
