@@ -1,6 +1,7 @@
 //! One product to check against the reference, and the data that goes into it.
 
 use crate::Outcome;
+use kukri::cuda::kernels::{linear::Problem, packed::Layout};
 use kukri::formats::{Affine, Group, Int4, Int4Mode};
 use kukri::ops::reference::{Arithmetic, Inputs, Product, Reference, error_bound};
 use kukri::{Activation, DType, Device, DeviceId, Format, Linear, Matrix, Precision, Tensor, Weight};
@@ -115,6 +116,12 @@ impl Case {
         Case { x: dtype, y: dtype, ..self }
     }
 
+    /// What a GPU's planner is asked.
+    pub fn problem(&self) -> Problem {
+        let [m, n, k] = [self.m, self.n, self.k].map(|extent| extent as u32);
+        Problem { layout: Layout::new(self.format), x: self.x, m, n, k, precision: self.precision }
+    }
+
     pub fn matrix(&self) -> Outcome<Matrix<'static>> {
         Ok(Matrix::random(self.format, self.n, self.k, 1)?)
     }
@@ -172,6 +179,7 @@ impl Case {
         let arithmetic = match device.id() {
             DeviceId::Cpu if matches!(self.format, Format::Dense(_)) => Arithmetic::F32,
             DeviceId::Cpu => Arithmetic::on_cpu(self.precision),
+            _ if self.problem().quantizes(&device.gpu()?) => Arithmetic::Int8,
             _ => Arithmetic::on_gpu(self.precision),
         };
         let (error, bound) = (reference.error(y), error_bound(arithmetic, self.format, self.x, self.y, self.inputs));

@@ -86,9 +86,12 @@ impl Suite {
     fn new() -> Suite {
         let cpu = Target { name: "cpu", device: Ok(Device::cpu()), absent: false };
         let portable = Target { name: "portable_cpu", device: Ok(Device::portable_cpu()), absent: false };
+        let kernels = std::env::var("KUKRI_TEST_KERNELS").map(|name| name.parse().expect("KUKRI_TEST_KERNELS")).ok();
         let cuda = Target {
             name: "cuda",
-            device: Device::cuda(0).map_err(|error| error.to_string()),
+            device: Device::cuda(0)
+                .and_then(|device| kernels.map_or(Ok(device.clone()), |kernels| device.with_kernels(kernels)))
+                .map_err(|error| error.to_string()),
             absent: Device::list().is_ok_and(|devices| !devices.contains(&DeviceId::Cuda(0))),
         };
         Suite { targets: vec![cpu, portable, cuda], trials: Vec::new() }

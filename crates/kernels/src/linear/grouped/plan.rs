@@ -4,7 +4,7 @@
 
 use crate::linear::epilogue::PIECE_TOKENS;
 use crate::linear::planner::REPRODUCIBLE_TOKENS;
-use crate::linear::{Gpu, Occupancy, Pipeline, Plan, Problem, StreamingTile};
+use crate::linear::{Gpu, Occupancy, Pipeline, Plan, Problem, StreamingTile, multistage};
 use crate::packed::STRIP;
 use kukri_ops::Precision;
 
@@ -71,7 +71,11 @@ impl Groups {
 
     /// Whether each row is a job of its own, with no routing. That pays where few rows share a matrix.
     pub(super) fn is_direct(&self, plan: &Plan) -> bool {
-        matches!(plan, Plan::Streaming(..) | Plan::Raw(_)) && self.has_lone_rows()
+        match plan {
+            Plan::Streaming(..) | Plan::Raw(_) => self.has_lone_rows(),
+            Plan::Multistage(plan) => plan.tile.inline,
+            _ => false,
+        }
     }
 
     pub(in crate::linear) fn has_lone_rows(&self) -> bool {
@@ -86,7 +90,7 @@ impl Groups {
             Plan::Streaming(..) if self.has_lone_rows() => 1,
             Plan::Streaming(tile, _) => self.tokens().min(tile.pieces * PIECE_TOKENS),
             Plan::Tiled(tile, _) => tile.tokens,
-            Plan::Multistage(_) => todo!("the multistage kernel's tile of tokens"),
+            Plan::Multistage(plan) => plan.tile.tokens(),
             Plan::Raw(plan) => plan.tokens,
             Plan::Exact => PIECE_TOKENS,
         }
@@ -97,7 +101,7 @@ impl Groups {
         if self.problem.precision == Precision::Exact {
             Plan::Exact
         } else if !gpu.runs_hopper_kernels() {
-            todo!("a multistage plan for listed jobs")
+            Plan::Multistage(multistage::plan_jobs(self, self.has_lone_rows(), gpu))
         } else if few && self.matrices == 1 && self.used.is_none() && self.problem.m > 1 {
             // Its tokens get the bits that they have in a single product.
             self.problem.plan(gpu)
