@@ -1,7 +1,7 @@
 //! The planner's promises, checked with no GPU.
 
 use kukri_formats::{DType, Format};
-use kukri_kernels::linear::{Call, Gpu, Occupancy, Pipeline, Plan, Problem};
+use kukri_kernels::linear::{Call, Gpu, Groups, Kernels, Occupancy, Pipeline, Plan, Problem, multistage};
 use kukri_kernels::packed::Layout;
 use kukri_ops::{MAX_EXTENT, Precision};
 use proptest::prelude::*;
@@ -13,8 +13,21 @@ const SMALLER_GPUS: [Gpu; 2] = [
     Gpu { multiprocessors: 16, l2_bytes: 6 << 20, clusters: [16, 8, 5, 4, 3, 2, 2, 0], ..Gpu::H100 },
 ];
 
+const CARDS: [Gpu; 5] = [Gpu::A100, Gpu::RTX_3090, Gpu::RTX_4090, Gpu::B200, Gpu::RTX_5090];
+
 fn gpus() -> impl Strategy<Value = Gpu> {
     prop::sample::select(vec![Gpu::H100, SMALLER_GPUS[0], SMALLER_GPUS[1]])
+}
+
+/// Each family that the cards other than Hopper run, on them and on Hopper.
+fn other_gpus() -> impl Strategy<Value = Gpu> {
+    let forced = [Kernels::Mma, Kernels::Int8].map(|kernels| Gpu { kernels, ..Gpu::H100 });
+    prop::sample::select([&CARDS[..], &forced, &[Gpu { multiprocessors: 4, ..Gpu::RTX_3090 }]].concat())
+}
+
+fn multistage(plan: Plan) -> multistage::Plan {
+    let Plan::Multistage(plan) = plan else { panic!("{plan:?} is one of Hopper's") };
+    plan
 }
 
 /// Sizes spread evenly over the orders of magnitude up to `2^bits`.
@@ -68,6 +81,44 @@ proptest! {
         prop_assert!(matches!((plan, alone), (Plan::Streaming(..), Plan::Streaming(..))));
         prop_assert_eq!(parts(plan).2, parts(alone).2);
     }
+
+    #[test]
+    fn every_multistage_candidate_covers_the_matrix_in_99_kb(problem in problems(extent(14)), gpu in other_gpus()) {
+        let candidates = problem.candidates(&gpu);
+        prop_assert!(candidates.contains(&problem.plan(&gpu)));
+        for candidate in candidates {
+            let plan = multistage(candidate);
+            let (tile, used) = (plan.tile, plan.used_shared_bytes(&problem));
+            prop_assert!(plan.row_parts * tile.strips() >= problem.strips() && plan.row_parts <= problem.strips(), "{plan:?}");
+            prop_assert!(tile.teams * plan.split <= problem.chunks(), "{plan:?}");
+            prop_assert!(used <= 99 << 10 && used <= plan.shared_bytes, "{plan:?}");
+            prop_assert!((plan.shared_bytes + 1024) * plan.resident <= gpu.shared_bytes, "{plan:?}");
+            prop_assert_eq!(tile.int8, problem.quantizes(&gpu));
+            prop_assert!(problem.estimate(&candidate, &gpu).is_finite(), "{plan:?}");
+        }
+    }
+
+    #[test]
+    fn up_to_16_tokens_the_multistage_kernel_sums_as_for_one(problem in problems(2..=16u32), gpu in other_gpus()) {
+        let order = |problem: Problem| {
+            let plan = multistage(problem.plan(&gpu));
+            (plan.tile.teams, plan.split, plan.tile.int8)
+        };
+        prop_assert_eq!(order(problem), order(Problem { m: 1, ..problem }));
+    }
+
+    #[test]
+    fn experts_have_a_multistage_plan_that_sums_up_to_16_tokens_as_one(
+        problem in problems(extent(11)), matrices in 8..=256u32, used in 1..=8u32, gpu in other_gpus(),
+    ) {
+        let plan = |tokens: u32| {
+            let problem = Problem { m: tokens * used, ..problem };
+            multistage(Groups { problem, matrices, used: Some(used), surveyed: false }.plan(&gpu))
+        };
+        let (plan, alone) = (plan(problem.m), plan(1));
+        prop_assert!(plan.split == 1 && plan.shared_bytes + 1024 <= gpu.shared_bytes, "{plan:?}");
+        prop_assert!(problem.m > 16 || (plan.tile.teams == alone.tile.teams && !plan.tile.int8), "{plan:?} {alone:?}");
+    }
 }
 
 #[test]
@@ -76,5 +127,27 @@ fn the_largest_extents_have_a_plan() {
     for (m, n, k) in [(1, most, 256), (16, 1, most), (most, 1, 256), (17, most, 256), (300, 16, most)] {
         let problem = Problem { layout: Layout::new(Format::Q8_0), x: DType::F16, m, n, k, precision: Precision::Fast };
         assert!(parts(problem.plan(&Gpu::H100)).0.blocks > 0);
+        for gpu in CARDS {
+            let launches = Call::plain(&problem, problem.x).launches(&problem.plan(&gpu), 0);
+            assert!(launches.iter().all(|launch| (1..1 << 31).contains(&launch.blocks)), "{problem:?}");
+        }
     }
+}
+
+#[test]
+fn only_geforce_cards_quantize_and_only_long_prompts() {
+    let quantizing = |format, m| {
+        let problem =
+            Problem { layout: Layout::new(format), x: DType::F32, m, n: 4096, k: 4096, precision: Precision::Fast };
+        CARDS.map(|gpu| multistage(problem.plan(&gpu)).tile.int8)
+    };
+    assert_eq!(quantizing(Format::Q4_K, 512), [false, true, true, false, true]);
+    assert_eq!(quantizing(Format::Q4_K, 16), [false; 5]);
+    assert_eq!(quantizing(Format::Dense(DType::F16), 512), [false; 5]);
+}
+
+#[test]
+fn only_hopper_runs_its_own_kernels() {
+    assert!(Gpu::H100.with_kernels(Kernels::Hopper).is_some());
+    assert!(CARDS.iter().all(|gpu| gpu.with_kernels(Kernels::Hopper).is_none()));
 }

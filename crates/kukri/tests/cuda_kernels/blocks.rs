@@ -11,7 +11,7 @@ const FORMATS: [Format; 7] =
     [Format::Q8_0, Format::Q4_K, Format::Q6_K, Format::MXFP4, Format::IQ3_S, Format::TQ1_0, Format::Dense(DType::F32)];
 
 /// The kernels of each use, with its name.
-pub fn uses() -> Vec<(String, Vec<Kernel>)> {
+pub fn uses(gpu: &Gpu) -> Vec<(String, Vec<Kernel>)> {
     let of = |format: Format| {
         let layout = Layout::new(format);
         let lookup = |raw, y| packed::Kernel::Lookup(Lookup { layout, raw, y });
@@ -19,18 +19,18 @@ pub fn uses() -> Vec<(String, Vec<Kernel>)> {
         [
             (format.to_string(), packed.map(Kernel::Packed).to_vec()),
             (format!("{format}::raw"), vec![Kernel::Packed(lookup(true, DType::F16))]),
-            (format!("{format}::raw_m1"), product(format, 1)),
-            (format!("{format}::raw_m16"), product(format, 16)),
+            (format!("{format}::raw_m1"), product(format, 1, gpu)),
+            (format!("{format}::raw_m16"), product(format, 16, gpu)),
         ]
     };
     FORMATS.map(of).concat()
 }
 
-fn product(format: Format, m: u32) -> Vec<Kernel> {
+fn product(format: Format, m: u32, gpu: &Gpu) -> Vec<Kernel> {
     let problem =
         Problem { layout: Layout::new(format), x: DType::F32, m, n: 4096, k: 14336, precision: Precision::Fast };
     let op = Call::plain(&problem, DType::F32).op;
     let weight = WeightView::contiguous(format, &op.weight.shape()).expect("the shape suits the format");
     let raw = RawCall::new(&LinearOp { weight, ..op }, Addresses::default());
-    raw.call.kernels(&raw.plan(&raw.call, &Gpu::H100)).collect()
+    raw.call.kernels(&raw.plan(&raw.call, gpu)).collect()
 }

@@ -6,44 +6,40 @@ use kukri::cuda::kernels::{Kernel, packed::Layout};
 use kukri::formats::{Group, Int4, Int4Mode};
 use kukri::ops::{LinearOp, LinearOptions, View2};
 use kukri::{Activation, DType, Format, Precision};
-use std::collections::HashSet;
 
-const INT4: Format = Format::Int4(Int4 { mode: Int4Mode::Scaled, group: Group::Of128, scales: Bf16 });
+pub const INT4: Format = Format::Int4(Int4 { mode: Int4Mode::Scaled, group: Group::Of128, scales: Bf16 });
 
 /// Each format with its usual activations.
 const FORMATS: [(Format, DType); 5] =
     [(INT4, Bf16), (Format::Q4_0, F32), (Format::Q8_0, F32), (Format::Q4_K, F32), (Format::Q6_K, F32)];
 
 /// N and K of the benchmarks, and their token counts.
-const TUNED: [(u32, u32); 4] = [(4096, 4096), (28672, 4096), (4096, 14336), (57344, 8192)];
+pub const TUNED: [(u32, u32); 4] = [(4096, 4096), (28672, 4096), (4096, 14336), (57344, 8192)];
 const TUNED_TOKENS: [u32; 9] = [1, 8, 16, 32, 64, 128, 256, 512, 4096];
 const UNTUNED: [(u32, u32); 4] = [(5120, 17408), (2880, 2880), (248_320, 5120), (576, 1536)];
 const UNTUNED_TOKENS: [u32; 4] = [3, 17, 100, 777];
 
-/// Each kernel once, named after its first use.
-pub fn kernels() -> Vec<(String, Kernel)> {
+/// The kernels of each use, with its name.
+pub fn uses() -> Vec<(String, Vec<Kernel>)> {
     let mut uses = vec![("ceiling".to_owned(), vec![Kernel::ReadCeiling, Kernel::MultiplyCeiling])];
-    uses.extend(crate::blocks::uses());
+    uses.extend(crate::blocks::uses(&Gpu::H100));
     uses.extend(crate::quantize::uses());
-    uses.extend(calls().iter().map(|call| {
-        let op = &call.op;
-        let fused = op.options.activation.map_or(String::new(), |activation| format!("_{activation:?}"));
-        let shape = format!("{}x{}_m{}", op.n(), op.k(), op.m());
-        let name = format!("{}::{}_{:?}_{shape}{fused}", op.weight.format(), op.x.dtype, op.options.precision);
-        (name.to_lowercase(), call.kernels(&call.problem().plan(&Gpu::H100)).collect())
-    }));
+    uses.extend(calls().iter().map(|call| (name(call), call.kernels(&call.problem().plan(&Gpu::H100)).collect())));
+    uses
+}
 
-    let mut seen = HashSet::new();
-    let named = uses.iter().flat_map(|(name, kernels)| {
-        kernels.iter().map(move |kernel| (format!("flawless::{name}::{}", kernel.shape().name), *kernel))
-    });
-    named.filter(|&(_, kernel)| seen.insert(kernel)).collect()
+pub fn name(call: &Call) -> String {
+    let op = &call.op;
+    let fused = op.options.activation.map_or(String::new(), |activation| format!("_{activation:?}"));
+    let shape = format!("{}x{}_m{}", op.n(), op.k(), op.m() * op.products());
+    format!("{}::{}_{:?}_{shape}{fused}", op.weight.format(), op.x.dtype, op.options.precision).to_lowercase()
+}
+
+pub fn plain(format: Format, dtype: DType, (n, k): (u32, u32), m: u32, precision: Precision) -> Call {
+    Call::plain(&Problem { layout: Layout::new(format), x: dtype, m, n, k, precision }, dtype)
 }
 
 fn calls() -> Vec<Call> {
-    let plain = |format, dtype, (n, k), m, precision| {
-        Call::plain(&Problem { layout: Layout::new(format), x: dtype, m, n, k, precision }, dtype)
-    };
     let mut calls = Vec::new();
     for (format, dtype) in FORMATS {
         for (shapes, tokens) in [(TUNED, &TUNED_TOKENS[..]), (UNTUNED, &UNTUNED_TOKENS)] {
@@ -63,7 +59,7 @@ fn calls() -> Vec<Call> {
 }
 
 /// Adds a bias, an activation and a residual.
-fn with_epilogue(call: Call, activation: Activation) -> Call {
+pub fn with_epilogue(call: Call, activation: Activation) -> Call {
     let (y, options) = (call.op.y, LinearOptions { activation: Some(activation), ..call.op.options });
     Call { op: LinearOp { bias: Some(View2 { rows: 1, ..y }), residual: Some(y), options, ..call.op }, ..call }
 }

@@ -4,13 +4,17 @@
 
 mod blocks;
 mod cache;
+mod cards;
 mod common;
 mod missing;
 mod quantize;
 
-use kukri::cuda::{self, kernels::Kernel};
+use kukri::cuda::{
+    self,
+    kernels::{Architecture, Kernel},
+};
 use libtest_mimic::{Arguments, Failed, Trial};
-use std::{path::Path, process::ExitCode};
+use std::{collections::HashSet, path::Path, process::ExitCode};
 
 fn main() -> ExitCode {
     if missing::act_as_child() {
@@ -20,13 +24,26 @@ fn main() -> ExitCode {
     // SAFETY: there is no other thread yet.
     unsafe { std::env::set_var("CUDA_CACHE_DISABLE", "1") };
     let skipped = cuda::nvrtc_version().is_err() && std::env::var_os("KUKRI_REQUIRE_NVRTC").is_none();
-    let kernels = common::kernels().into_iter().map(|(name, kernel)| Trial::test(name, move || flawless(&kernel)));
-    let compiling = kernels.chain(cache::trials()).map(|trial| trial.with_ignored_flag(skipped));
+    let compiling = kernel_trials().into_iter().chain(cache::trials()).map(|trial| trial.with_ignored_flag(skipped));
     libtest_mimic::run(&Arguments::from_args(), compiling.chain(missing::trials()).collect()).exit_code()
 }
 
-fn flawless(kernel: &Kernel) -> Result<(), Failed> {
-    let compiled = cuda::compile(kernel, Some(&Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels")))?;
+/// Each kernel once for each architecture, named after its first use.
+fn kernel_trials() -> Vec<Trial> {
+    let hopper = common::uses().into_iter().map(|(name, kernels)| (Architecture::HOPPER, name, kernels));
+    let (mut trials, mut seen) = (Vec::new(), HashSet::new());
+    for (architecture, name, kernels) in hopper.chain(cards::uses()) {
+        for kernel in kernels.into_iter().filter(|&kernel| seen.insert((architecture, kernel))) {
+            let name = format!("flawless::{architecture}::{name}::{}", kernel.shape().name);
+            trials.push(Trial::test(name, move || flawless(architecture, &kernel)));
+        }
+    }
+    trials
+}
+
+fn flawless(architecture: Architecture, kernel: &Kernel) -> Result<(), Failed> {
+    let compiled =
+        cuda::compile_for(architecture, kernel, Some(&Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels")))?;
     let fault = match (
         compiled.flaw(),
         compiled.registers(),
