@@ -19,6 +19,7 @@ mod device;
 mod error;
 mod indices;
 mod linear;
+mod rank;
 mod tensor;
 mod weight;
 

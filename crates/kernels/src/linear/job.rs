@@ -4,6 +4,8 @@
 //! ahead stage its rows matrix by matrix and write a table of jobs, whose length only the device knows. Such a
 //! product waits for those kernels before it reads even its weights. Its grid covers [`Product::most_jobs`].
 
+#![allow(clippy::clone_on_copy, reason = "a kernel cannot dereference a struct")]
+
 use super::gain::power_of_two;
 use super::{Product, ProductExpand};
 use crate::ptx::*;
@@ -30,7 +32,6 @@ pub struct Job {
 }
 
 #[cube]
-#[allow(clippy::clone_on_copy, reason = "a kernel cannot dereference a struct")]
 impl Product {
     /// How many jobs there are, in tiles of `tokens`.
     pub fn job_count(&self, #[comptime] tokens: u32, #[comptime] listed: bool) -> u32 {

@@ -9,11 +9,10 @@ use crate::backend::{Backend, LinearOperands, Storage};
 use crate::cpu::zeroed;
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use cudarc::driver::sys;
-use kukri_kernels::linear::{Addresses, Call, Groups, Kernels, MAX_EXPERTS, Plan};
+use kukri_kernels::linear::{Addresses, Call, Kernels, MAX_EXPERTS, Plan};
 use kukri_kernels::{Launch, ceilings};
 use kukri_ops::{LinearOp, LookupOp, QuantizeOp, WeightView};
-use std::sync::{Arc, LazyLock, Mutex};
-use std::{collections::HashMap, ops::Range, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 /// Far more than any L2 holds.
 const CEILING_READ_BYTES: usize = 1 << 30;
@@ -63,15 +62,7 @@ impl Cuda {
     }
 
     pub fn plan(&self, call: &Call) -> Result<Plan> {
-        type Question = (DeviceId, Kernels, Groups);
-        static PLANS: LazyLock<Mutex<HashMap<Question, Plan>>> = LazyLock::new(Mutex::default);
-        let Some(groups) = call.groups() else { return Ok(self.context().plan(&call.problem(), self.kernels)?) };
-        let gpu = self.context().gpu(self.kernels)?;
-        Ok(*PLANS.lock().unwrap().entry((self.id(), self.kernels, groups)).or_insert_with(|| {
-            let plan = groups.plan(&gpu);
-            tracing::debug!(target: "kukri", "{groups:?}: {plan:?}");
-            plan
-        }))
+        Ok(self.context().plan(call, self.kernels)?)
     }
 
     /// # Safety
@@ -151,7 +142,8 @@ impl Backend for Cuda {
     }
 
     fn pack_blocks(&self, blocks: &Storage, view: &WeightView) -> Result<Storage> {
-        Ok(Storage::new(Packed::from_blocks(self.queue.immediate("packing weights")?, blocks.get(), view)?))
+        let packed = Packed::from_blocks(self.queue.immediate("packing weights")?, blocks.get(), view)?;
+        self.judged(packed, &WeightView::packed(view.format(), &view.shape())?)
     }
 
     fn quantize(&self, op: &QuantizeOp, x: &Storage, blocks: &Storage) -> Result<()> {
@@ -159,7 +151,7 @@ impl Backend for Cuda {
     }
 
     fn pack(&self, matrix: &Matrix, view: &WeightView) -> Result<Storage> {
-        Ok(Storage::new(Packed::new(self.queue.immediate("loading weights")?, matrix, view)?))
+        self.judged(Packed::new(self.queue.immediate("loading weights")?, matrix, view)?, view)
     }
 
     fn unpack(&self, weight: &Storage) -> Result<Vec<u8>> {
@@ -176,10 +168,11 @@ impl Backend for Cuda {
             return Err(kukri_ops::Error::TooLarge { what: "the number of experts", extent, limit: MAX_EXPERTS }.into());
         }
         if op.weight.raw_offset().is_some() {
-            return self.multiply_blocks(op, operands);
+            return self.suited_to(None).multiply_blocks(op, operands);
         }
+        let handle = self.suited_to(operands.weight.get::<Packed>().has_low_rank.get().copied());
         // SAFETY: the call describes these operands.
-        unsafe { self.multiply(call(op, operands), operands) }
+        unsafe { handle.multiply(call(op, operands), operands) }
     }
 
     fn synchronize(&self) -> Result<()> {

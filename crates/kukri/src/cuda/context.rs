@@ -5,7 +5,7 @@ use super::error::{During, Error, query};
 use crate::{DeviceId, DeviceInfo};
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUfunction_attribute as FunctionAttribute};
 use cudarc::driver::{result, sys};
-use kukri_kernels::linear::{Gpu, Kernels, Plan, Problem};
+use kukri_kernels::linear::{Call, Gpu, Groups, Kernels, Plan, Problem};
 use kukri_kernels::{Architecture, Kernel, Launch, TensorMap};
 use std::collections::HashMap;
 use std::ffi::{CString, c_void};
@@ -25,18 +25,20 @@ unsafe impl<T> Send for Handle<*mut T> {}
 unsafe impl<T> Sync for Handle<*mut T> {}
 
 pub(super) type Function = Handle<sys::CUfunction>;
+/// All that a plan depends on.
+type Question = (Problem, Option<Groups>, Kernels);
 type FunctionCell = OnceLock<Result<Function, Error>>;
 
 pub(super) struct Context {
     pub info: DeviceInfo,
-    architecture: Architecture,
+    pub architecture: Architecture,
     device: sys::CUdevice,
     raw: Handle<sys::CUcontext>,
     pub pool: Handle<sys::CUmemoryPool>,
     /// A cell for each kernel, so that different ones compile in parallel and none compiles twice.
     functions: Mutex<HashMap<Kernel, Arc<FunctionCell>>>,
     gpu: OnceLock<Gpu>,
-    plans: Mutex<HashMap<(Problem, Kernels), Plan>>,
+    plans: Mutex<HashMap<Question, Plan>>,
 }
 
 /// While this lives, the thread's driver calls go to one context, and may run beside someone's graph capture.
@@ -221,12 +223,14 @@ impl Context {
         Ok(clusters)
     }
 
-    pub fn plan(&self, problem: &Problem, kernels: Kernels) -> Result<Plan, Error> {
-        let gpu = self.gpu(kernels)?;
-        Ok(*self.plans.lock().unwrap().entry((*problem, kernels)).or_insert_with(|| {
-            let plan = problem.plan(&gpu);
+    pub fn plan(&self, call: &Call, kernels: Kernels) -> Result<Plan, Error> {
+        let (gpu, groups) = (self.gpu(kernels)?, call.groups());
+        let problem = groups.map_or_else(|| call.problem(), |groups| groups.problem);
+        Ok(*self.plans.lock().unwrap().entry((problem, groups, kernels)).or_insert_with(|| {
+            let plan = groups.map_or_else(|| problem.plan(&gpu), |groups| groups.plan(&gpu));
             let Problem { layout, m, n, k, .. } = problem;
-            tracing::debug!(target: "kukri", "{} M={m} N={n} K={k}: {plan:?}", layout.format);
+            let stack = groups.map_or(String::new(), |groups| format!(" in {} matrices", groups.matrices));
+            tracing::debug!(target: "kukri", "{} M={m} N={n} K={k}{stack}: {plan:?}", layout.format);
             plan
         }))
     }

@@ -5,6 +5,7 @@ mod blocks;
 mod compiler;
 mod context;
 mod error;
+mod int8;
 mod lookup;
 mod memory;
 mod quantize;
@@ -141,6 +142,9 @@ impl Linear<'_> {
     /// `plan` is one of [`kernels::linear::Problem::candidates`] for this product and GPU.
     pub unsafe fn apply_with_plan(&self, x: &Tensor, y: &Tensor, plan: &Plan) -> Result<()> {
         let (op, operands) = self.validate(x, y)?;
+        if op.weight.raw_offset().is_some() {
+            return Err(kukri_ops::Error::View("raw blocks take no plan; pack them first".into()).into());
+        }
         let cuda = x.device.as_cuda()?;
         // SAFETY: the caller's promise.
         unsafe { cuda.run(&backend::call(&op, &operands), plan, &operands) }

@@ -8,7 +8,7 @@ use kukri_kernels::packed::{self, Layout, STRIP};
 use kukri_ops::WeightView;
 use std::collections::{HashMap, hash_map::Entry};
 use std::ops::Range;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 /// Rows cross the bus in batches of about this size, so that a matrix is never on the GPU twice.
 const BATCH_BYTES: usize = 64 << 20;
@@ -20,6 +20,8 @@ pub(super) struct Packed {
     /// See [`Matrix::order`].
     pub order: Option<Buffer>,
     pub gain: Gain,
+    /// Set while it is loaded, or never; see [`super::backend::Cuda::judged`].
+    pub has_low_rank: OnceLock<bool>,
     view: WeightView,
 }
 
@@ -65,7 +67,8 @@ impl Packed {
     ) -> Result<Packed> {
         let tiles = Buffer::allocate(stream, matrix_bytes(view).saturating_mul(view.matrices()))?;
         let codebook = codebook(stream, view.format())?;
-        let packed = Packed { tiles, codebook, order: None, gain: Gain::UNIT, view: *view };
+        let packed =
+            Packed { tiles, codebook, order: None, gain: Gain::UNIT, has_low_rank: OnceLock::new(), view: *view };
         let (reach, mut bits) = (Buffer::allocate(stream, size_of::<u32>())?, [0; size_of::<u32>()]);
         // SAFETY: the word is the whole buffer.
         unsafe { stream.context.clear_word(reach.address, stream.raw.0)? };

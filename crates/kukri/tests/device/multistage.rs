@@ -2,7 +2,8 @@
 //!
 //! To put every other test through them too, set `KUKRI_TEST_KERNELS` to `mma` or `int8`.
 
-use crate::case::{Case, FEW_AND_MANY, INT4, all, assert_refused, check_all, nan_tensor};
+use crate::anisotropy::anisotropic;
+use crate::case::{Case, FEW_AND_MANY, INT4, all, assert_refused, check_all, gaussian_tensor, nan_tensor};
 use crate::determinism::{DRAFT, alone_and_among};
 use crate::extremes::one_bad_token;
 use crate::{Outcome, Suite, on_cpu, on_cuda};
@@ -10,7 +11,7 @@ use kukri::cuda::Kernels;
 use kukri::cuda::kernels::packed::Layout;
 use kukri::formats::{Affine, Bits, Group, Shift};
 use kukri::ops::reference::Inputs;
-use kukri::{Activation, DType, Device, Format, Weight};
+use kukri::{Activation, DType, Device, Format, Matrix, Weight, linear};
 use rand::{SeedableRng, rngs::SmallRng, seq::IndexedRandom};
 
 /// Of each product's many candidates.
@@ -52,6 +53,7 @@ pub fn register(suite: &mut Suite) {
     let case = Case::new(Format::Q4_K, many).dtype(DType::F32);
     add(Kernels::Int8, "one_bad_token".into(), Box::new(move |device| one_bad_token(device, case, &case.matrix()?)));
     add(Kernels::Int8, "hard_activations".into(), Box::new(move |device| check_all(device, hard_activations(case))));
+    add(Kernels::Int8, "only_where_the_rank_is_high".into(), Box::new(only_where_the_rank_is_high));
 
     suite.add_where(on_cpu, "multistage::not_on_the_cpu", |device| {
         assert_refused(device.with_kernels(Kernels::Mma), "not a CUDA device");
@@ -87,10 +89,31 @@ fn hard_activations(case: Case) -> [Case; 6] {
     ]
 }
 
+/// A weight of low rank gets the bits of `Mma`, alone or last in a stack, and others do not.
+fn only_where_the_rank_is_high(device: &Device) -> Outcome {
+    let halves = device.with_kernels(Kernels::Mma)?;
+    let case = |format| Case::new(format, FEW_AND_MANY[1]).dtype(DType::F32);
+    let quantizes = |matrix: &Matrix, stack: &[usize]| -> Outcome<bool> {
+        let (weight, Case { m, k, .. }) = (Weight::stacked(device, matrix, stack)?, case(matrix.format()));
+        let result = |handle| -> Outcome<_> {
+            let x = gaussian_tensor(handle, &[stack, &[m, k]].concat(), DType::F32, 2)?;
+            Ok(linear(&x, &weight)?.to_f32()?)
+        };
+        Ok(result(device)? != result(&halves)?)
+    };
+    for case in [Format::Q4_0, Format::Q4_K].map(case) {
+        let (high, low) = (case.matrix()?, anisotropic(case, 2)?);
+        let both = Matrix::new(case.format, 2 * case.n, case.k, [high.bytes(), low.bytes()].concat())?;
+        let verdicts = [quantizes(&high, &[])?, quantizes(&low, &[])?, quantizes(&both, &[2])?];
+        assert_eq!(verdicts, [true, false, false], "{}", case.format);
+    }
+    Ok(())
+}
+
 /// Other cards choose other plans, so any of them must be right.
 fn candidates(device: &Device, case: Case) -> Outcome {
     let (matrix, x) = (case.matrix()?, case.activations(device)?);
-    let bias = case.bias.map(|dtype| crate::case::gaussian_tensor(device, &[case.n], dtype, 3)).transpose()?;
+    let bias = case.bias.map(|dtype| gaussian_tensor(device, &[case.n], dtype, 3)).transpose()?;
     let (weight, reference) = (Weight::new(device, &matrix)?, case.reference(&matrix, &x, bias.as_ref(), None)?);
     let plans = case.problem().candidates(&device.gpu()?);
     all(plans.sample(&mut SmallRng::seed_from_u64(case.m as u64), SAMPLED_PLANS).map(|plan| {

@@ -40,11 +40,8 @@ impl Work {
     }
 
     pub fn quantizes(&self, gpu: &Gpu) -> bool {
-        let wanted = match gpu.kernels {
-            Kernels::Int8 => true,
-            Kernels::Auto => self.load() > LONG_PROMPT_TOKENS && gpu.architecture.prefers_int8(),
-            Kernels::Hopper | Kernels::Mma => false,
-        };
+        let is_long = gpu.kernels == Kernels::Int8 || self.load() > LONG_PROMPT_TOKENS;
+        let wanted = is_long && gpu.kernels.may_quantize(gpu.architecture);
         wanted && self.tokens() > REPRODUCIBLE_TOKENS && self.problem.layout.has_int8_product()
     }
 

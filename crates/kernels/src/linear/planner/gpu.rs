@@ -20,6 +20,11 @@ pub enum Kernels {
 
 impl Kernels {
     pub const ALL: [Kernels; 4] = [Kernels::Auto, Kernels::Hopper, Kernels::Mma, Kernels::Int8];
+
+    /// Whether some products round their activations to int8 on such a card.
+    pub fn may_quantize(self, architecture: Architecture) -> bool {
+        self == Kernels::Int8 || (self == Kernels::Auto && architecture.prefers_int8())
+    }
 }
 
 impl fmt::Display for Kernels {
