@@ -33,6 +33,7 @@ pub fn define(kernel: &Kernel, architecture: Option<Architecture>) -> KernelDefi
         Kernel::Packed(kernel) => kernel.define(b, target),
         Kernel::Raw(kernel) => kernel.define(b),
         Kernel::Quantize(kernel) => kernel.define(b, target),
+        Kernel::Layer(kernel) => kernel.define(b, target),
         Kernel::Stage(kernel) => {
             let arguments = StageArguments::declare(b);
             stage::stage::expand(&b.scope, &arguments, kernel);

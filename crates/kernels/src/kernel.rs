@@ -2,7 +2,7 @@
 
 use crate::arguments::Argument;
 use crate::linear::{ExactKernel, Routing, Staging, StreamingKernel, TiledKernel, multistage, raw};
-use crate::{Architecture, ceilings, compile, packed, quantize};
+use crate::{Architecture, ceilings, compile, layer, packed, quantize};
 use cubecl::ScalarBuilder;
 
 /// All that a kernel's source depends on. Sizes and addresses are arguments, and not part of it.
@@ -11,6 +11,7 @@ pub enum Kernel {
     Packed(packed::Kernel),
     Raw(raw::Kernel),
     Quantize(quantize::Kernel),
+    Layer(layer::Kernel),
     Stage(Staging),
     Route(Routing),
     Streaming(StreamingKernel),
@@ -51,6 +52,7 @@ impl Kernel {
             Kernel::Packed(kernel) => kernel.shape(),
             Kernel::Raw(kernel) => kernel.shape(),
             Kernel::Quantize(kernel) => kernel.shape(),
+            Kernel::Layer(kernel) => kernel.shape(),
             Kernel::Stage(kernel) => kernel.shape(),
             Kernel::Route(kernel) => kernel.shape(),
             Kernel::Streaming(kernel) => kernel.tile.shape(),
@@ -64,7 +66,10 @@ impl Kernel {
 
     /// Whether the kernel also builds for [`crate::Target::Portable`].
     pub fn is_portable(&self) -> bool {
-        matches!(self, Kernel::Packed(_) | Kernel::Quantize(_))
+        match self {
+            Kernel::Layer(kernel) => kernel.is_portable(),
+            _ => matches!(self, Kernel::Packed(_) | Kernel::Quantize(_)),
+        }
     }
 
     /// CUDA C++ that needs no header.

@@ -7,6 +7,7 @@ mod arguments;
 pub mod ceilings;
 mod compile;
 mod kernel;
+pub mod layer;
 pub mod linear;
 pub mod packed;
 mod ptx;

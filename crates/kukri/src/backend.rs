@@ -1,7 +1,7 @@
 //! What a device must provide. Callers have validated every operand.
 
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
-use kukri_ops::{LinearOp, LookupOp, QuantizeOp, WeightView};
+use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, layer::LayerOp};
 use std::{any::Any, ops::Range, sync::Arc, time::Duration};
 
 /// Memory of one backend: a tensor's buffer or a packed weight. Only that backend looks inside.
@@ -35,6 +35,18 @@ pub(crate) struct LinearOperands<'a> {
     pub y: &'a Storage,
 }
 
+/// The memory behind the views of an [`AttentionOp`]. Y may share a buffer with the others, but overlaps none.
+pub(crate) struct AttentionOperands<'a> {
+    pub q: &'a Storage,
+    pub k: &'a Storage,
+    pub v: &'a Storage,
+    pub mask: Option<&'a Storage>,
+    pub sinks: Option<&'a Storage>,
+    pub key_lengths: Option<&'a Storage>,
+    pub query_lengths: Option<&'a Storage>,
+    pub y: &'a Storage,
+}
+
 pub(crate) trait Backend: Any + Send + Sync {
     fn id(&self) -> DeviceId;
     fn info(&self) -> Result<DeviceInfo>;
@@ -60,6 +72,10 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn quantize(&self, op: &QuantizeOp, x: &Storage, blocks: &Storage) -> Result<()>;
     /// There is at least one output.
     fn linear(&self, op: &LinearOp, operands: &LinearOperands) -> Result<()>;
+    /// There is at least one output.
+    fn attention(&self, op: &AttentionOp, operands: &AttentionOperands) -> Result<()>;
+    /// There is at least one output. The buffers are in the order that `op` documents.
+    fn layer(&self, op: &LayerOp, operands: &[&Storage]) -> Result<()>;
 
     fn synchronize(&self) -> Result<()>;
     /// See [`crate::Device::time`].

@@ -84,7 +84,7 @@ impl Device {
         self.0.info()
     }
 
-    /// Refuses an operand that is not where the weight is.
+    /// Refuses an operand that is on another device.
     pub(crate) fn check_holds(&self, operand: &'static str, device: &Device) -> Result<()> {
         let (actual, expected) = (device.id(), self.id());
         if actual == expected { Ok(()) } else { Err(Error::WrongDevice { operand, actual, expected }) }

@@ -16,7 +16,7 @@ pub enum Error {
     Cuda(#[from] crate::cuda::Error),
     #[error("unknown device {0:?}: use cpu, cuda or cuda:INDEX")]
     UnknownDevice(String),
-    #[error("{operand} is on {actual} but the weight is on {expected}: create them on the same device")]
+    #[error("{operand} is on {actual} but another operand is on {expected}: create them on the same device")]
     WrongDevice { operand: &'static str, actual: DeviceId, expected: DeviceId },
     #[error("shape {shape:?} takes {expected} bytes, not {actual}: check the shape and the type")]
     DataLength { shape: Vec<usize>, expected: usize, actual: usize },

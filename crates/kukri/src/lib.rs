@@ -11,6 +11,7 @@
 //! # Ok::<(), kukri::Error>(())
 //! ```
 
+mod attention;
 mod backend;
 mod blocks;
 mod cpu;
@@ -18,6 +19,7 @@ pub mod cuda;
 mod device;
 mod error;
 mod indices;
+pub mod layer;
 mod linear;
 mod rank;
 mod tensor;
@@ -26,17 +28,20 @@ mod weight;
 /// Runs the examples in the manual as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/api.md")]
+#[doc = include_str!("../../../docs/attention.md")]
+#[doc = include_str!("../../../docs/layers.md")]
 struct Manual;
 
 pub use kukri_formats as formats;
 pub use kukri_ops as ops;
 
+pub use attention::{Attention, Cache, attention};
 pub use blocks::Blocks;
 pub use device::{Ceilings, Device, DeviceId, DeviceInfo};
 pub use error::{Error, Result};
 pub use formats::{DType, Format, Matrix};
 pub use indices::Indices;
 pub use linear::{Linear, linear, moe_linear};
-pub use ops::{Activation, Precision};
+pub use ops::{Activation, Alibi, Precision};
 pub use tensor::Tensor;
 pub use weight::Weight;

@@ -22,6 +22,19 @@ pub enum Error {
     Stack { operand: &'static str, actual: Vec<usize>, weight: Vec<usize>, needs: &'static str },
     #[error("a device quantizes to q4_0, q4_1, q5_0, q5_1, q8_0 and iq4_nl, not {0}: use Matrix::quantize on the host")]
     NoDeviceQuantizer(kukri_formats::Format),
+    #[error("shape mismatch: {operand} is {actual:?} but needs {needs}")]
+    Mismatch { operand: &'static str, actual: Vec<usize>, needs: String },
+    #[error("the rows of {0} have gaps between their values: copy it to a contiguous tensor")]
+    Gaps(&'static str),
+    #[error(
+        "attention has no heads of {keys} for keys and {values} for values: use 40 to 256 in steps of 8, 512, 192 with 128, or 576 with 512"
+    )]
+    HeadSize { keys: usize, values: usize },
+    #[error("attention reads no cache of {0}: use f32, f16, bf16, q8_0, q4_0, q4_1, q5_0, q5_1 or iq4_nl")]
+    CacheFormat(kukri_formats::Format),
+    /// A number or an option that the operation cannot take.
+    #[error("{0}")]
+    Setting(String),
     #[error(transparent)]
     Format(#[from] kukri_formats::Error),
     #[error("invalid view: {0}")]

@@ -1,8 +1,11 @@
 //! `kukri bench`: each kernel is checked, then timed.
 
+mod attention;
 mod flags;
 mod gemm;
+mod ops;
 mod pack;
+mod timing;
 
 use crate::table::Output;
 use anyhow::Result;
@@ -12,6 +15,10 @@ use std::time::Duration;
 pub enum Benchmark {
     /// The quantized product Y[M,N] = X[M,K] · W[N,K]ᵀ, with cold weights; lists such as `--m 1,16,512` sweep
     Gemm(Box<gemm::Args>),
+    /// Attention on a cold cache of keys and values; lists such as `--queries 1,16` sweep
+    Attention(Box<attention::Args>),
+    /// The layer operations: norms, RoPE, softmax, activations, copies and sorting
+    Ops(Box<ops::Args>),
     /// Packing a file's blocks, already on the device, into the layout of the kernels
     Pack(Box<pack::Args>),
 }
@@ -19,6 +26,8 @@ pub enum Benchmark {
 pub fn run(benchmark: &Benchmark, output: Output) -> Result<()> {
     match benchmark {
         Benchmark::Gemm(args) => gemm::run(args, output),
+        Benchmark::Attention(args) => attention::run(args, output),
+        Benchmark::Ops(args) => ops::run(args, output),
         Benchmark::Pack(args) => pack::run(args, output),
     }
 }

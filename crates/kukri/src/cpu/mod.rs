@@ -4,6 +4,7 @@
 //! reads them back for the kernels in `int8` and `exact`, which are written once over `simd`. `product` deals the
 //! `tiles` of tokens to `pool`, and asks `refine` where int8 activations are too coarse.
 
+mod attention;
 mod ceilings;
 mod codes;
 mod decode;
@@ -13,6 +14,7 @@ mod exact;
 mod host;
 mod int8;
 mod kernels;
+mod layer;
 mod layout;
 mod memory;
 mod packed;
@@ -25,10 +27,10 @@ mod simd;
 mod tiles;
 mod weights;
 
-use crate::backend::{Backend, LinearOperands, Storage};
+use crate::backend::{AttentionOperands, Backend, LinearOperands, Storage};
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use kernels::Kernels;
-use kukri_ops::{LinearOp, LookupOp, QuantizeOp, WeightView};
+use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, layer::LayerOp};
 use memory::Buffer;
 use packed::Packed;
 use pool::Turn;
@@ -133,6 +135,14 @@ impl<S: Simd> Backend for Cpu<S> {
     fn linear(&self, op: &LinearOp, operands: &LinearOperands) -> Result<()> {
         let turn = Turn::wait();
         product::linear(op, &self.weights(op.weight, operands.weight, &turn), operands, &turn)
+    }
+
+    fn attention(&self, op: &AttentionOp, operands: &AttentionOperands) -> Result<()> {
+        attention::run(self.0, op, operands, &Turn::wait())
+    }
+
+    fn layer(&self, op: &LayerOp, operands: &[&Storage]) -> Result<()> {
+        layer::run(self.0, op, operands, &Turn::wait())
     }
 
     fn synchronize(&self) -> Result<()> {

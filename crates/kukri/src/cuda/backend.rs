@@ -5,13 +5,13 @@ use super::error::During;
 use super::memory::Buffer;
 use super::queue::Queue;
 use super::weights::Packed;
-use crate::backend::{Backend, LinearOperands, Storage};
+use crate::backend::{AttentionOperands, Backend, LinearOperands, Storage};
 use crate::cpu::zeroed;
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use cudarc::driver::sys;
 use kukri_kernels::linear::{Addresses, Call, Kernels, MAX_EXPERTS, Plan};
 use kukri_kernels::{Launch, ceilings};
-use kukri_ops::{LinearOp, LookupOp, QuantizeOp, WeightView};
+use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, layer::LayerOp};
 use std::{ops::Range, sync::Arc, time::Duration};
 
 /// Far more than any L2 holds.
@@ -173,6 +173,14 @@ impl Backend for Cuda {
         let handle = self.suited_to(operands.weight.get::<Packed>().has_low_rank.get().copied());
         // SAFETY: the call describes these operands.
         unsafe { handle.multiply(call(op, operands), operands) }
+    }
+
+    fn attention(&self, op: &AttentionOp, operands: &AttentionOperands) -> Result<()> {
+        self.attend(op, operands)
+    }
+
+    fn layer(&self, op: &LayerOp, operands: &[&Storage]) -> Result<()> {
+        self.run_layer(op, operands)
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -1,11 +1,13 @@
 //! What only a CUDA device offers: the caller's own streams and memory, graphs, and the choice of kernel.
 
+mod attention;
 mod backend;
 mod blocks;
 mod compiler;
 mod context;
 mod error;
 mod int8;
+mod layer;
 mod lookup;
 mod memory;
 mod quantize;

@@ -24,6 +24,7 @@ pub fn uses() -> Vec<(String, Vec<Kernel>)> {
     let mut uses = vec![("ceiling".to_owned(), vec![Kernel::ReadCeiling, Kernel::MultiplyCeiling])];
     uses.extend(crate::blocks::uses(&Gpu::H100));
     uses.extend(crate::quantize::uses());
+    uses.extend(crate::layers::uses());
     uses.extend(calls().iter().map(|call| (name(call), call.kernels(&call.problem().plan(&Gpu::H100)).collect())));
     uses
 }

@@ -2,10 +2,12 @@
 //!
 //! Where NVRTC is missing its tests show as ignored, unless `KUKRI_REQUIRE_NVRTC` is set.
 
+mod attention;
 mod blocks;
 mod cache;
 mod cards;
 mod common;
+mod layers;
 mod missing;
 mod quantize;
 

@@ -71,10 +71,10 @@ fn wrong_device(gpu: &Device) -> Outcome {
     let cpu = &Device::cpu();
     let (on_gpu, x) = (weight(gpu, 128)?, Tensor::zeros(gpu, &[128], Bf16)?);
     let (product, stray) = (Linear::new(&on_gpu), Tensor::zeros(cpu, &[128], Bf16)?);
-    assert_refused(product.apply(&stray), "x is on cpu but the weight is on cuda:0");
+    assert_refused(product.apply(&stray), "x is on cpu but another operand is on cuda:0");
     assert_refused(product.bias(&stray).apply(&x), "the bias is on cpu");
     assert_refused(product.residual(&stray).apply(&x), "the residual is on cpu");
     assert_refused(product.apply_into(&x, &stray), "the output is on cpu");
-    assert_refused(linear(&x, &weight(cpu, 128)?), "x is on cuda:0 but the weight is on cpu");
+    assert_refused(linear(&x, &weight(cpu, 128)?), "x is on cuda:0 but another operand is on cpu");
     Ok(())
 }

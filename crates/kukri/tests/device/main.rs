@@ -5,6 +5,7 @@
 
 mod accuracy;
 mod anisotropy;
+mod attention;
 mod batches;
 mod blocks;
 mod case;
@@ -17,6 +18,7 @@ mod extremes;
 mod foreign;
 mod formats;
 mod large;
+mod layers;
 mod lookup;
 mod multistage;
 mod properties;
@@ -38,6 +40,7 @@ fn main() -> ExitCode {
     let mut suite = Suite::new();
     accuracy::register(&mut suite);
     anisotropy::register(&mut suite);
+    attention::register(&mut suite);
     batches::register(&mut suite);
     blocks::register(&mut suite);
     cuda::register(&mut suite);
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
     foreign::register(&mut suite);
     formats::register(&mut suite);
     large::register(&mut suite);
+    layers::register(&mut suite);
     lookup::register(&mut suite);
     multistage::register(&mut suite);
     properties::register(&mut suite);

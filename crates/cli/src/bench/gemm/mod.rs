@@ -5,10 +5,10 @@ mod check;
 mod row;
 mod stack;
 mod subject;
-mod timing;
 
 pub use args::Args;
 
+use super::timing::{self, Timer};
 use crate::{source, table::Output};
 use anyhow::{Result, bail, ensure};
 use args::Launch;
@@ -20,7 +20,6 @@ use row::Row;
 use stack::Routing;
 use std::collections::HashMap;
 use subject::Subject;
-use timing::Timer;
 
 pub fn run(args: &Args, output: Output) -> Result<()> {
     let device = args.flags.device()?;

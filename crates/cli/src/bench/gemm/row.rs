@@ -1,7 +1,8 @@
 //! One line of the benchmark's table.
 
 use super::args::{Args, Launch, PRECISIONS};
-use super::{subject::Subject, timing::Timing};
+use super::subject::Subject;
+use crate::bench::timing::Timing;
 use crate::bench::flags::{Parameters, spelling};
 use crate::table::{Cell, Column};
 use clap::ValueEnum;

@@ -1,0 +1,3 @@
+pub fn uses() -> Vec<(String, Vec<kukri::cuda::kernels::Kernel>)> {
+    Vec::new()
+}

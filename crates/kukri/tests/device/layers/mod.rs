@@ -1,0 +1,1 @@
+pub fn register(_suite: &mut crate::Suite) {}
