@@ -5,7 +5,7 @@ use kukri_formats::{DType, Format, Matrix};
 use rayon::prelude::*;
 
 /// With fewer outputs than this a token's norm is too noisy to divide by, so all tokens are pooled.
-const MIN_OUTPUTS_PER_TOKEN: usize = 64;
+pub(crate) const MIN_OUTPUTS_PER_TOKEN: usize = 64;
 
 /// The operands of a product, row-major, and already rounded to the types that the device sees.
 #[derive(Clone, Copy, Debug)]
@@ -127,12 +127,8 @@ pub enum Inputs {
 
 /// The largest [`Reference::error`] allowed for activations of type `x` and an output of type `y`.
 pub fn error_bound(arithmetic: Arithmetic, format: Format, x: DType, y: DType, inputs: Inputs) -> f64 {
-    // Half an ulp, added only where the output is coarser than the arithmetic.
-    let rounding = match y {
-        DType::F16 => 2f64.powi(-11),
-        DType::Bf16 => 2f64.powi(-8),
-        DType::F32 => 0.0,
-    };
+    // Added only where the output is coarser than the arithmetic.
+    let rounding = rounding(y);
     match arithmetic {
         Arithmetic::F32 => 1e-5 + rounding,
         Arithmetic::Int8 if inputs == Inputs::Outliers => 4e-2,
@@ -144,7 +140,16 @@ pub fn error_bound(arithmetic: Arithmetic, format: Format, x: DType, y: DType, i
     }
 }
 
-fn dot(a: &[f32], b: &[f32]) -> f64 {
+/// Half an ulp of an output's type, if it is coarser than f32.
+pub(crate) fn rounding(y: DType) -> f64 {
+    match y {
+        DType::F16 => 2f64.powi(-11),
+        DType::Bf16 => 2f64.powi(-8),
+        DType::F32 => 0.0,
+    }
+}
+
+pub(crate) fn dot(a: &[f32], b: &[f32]) -> f64 {
     // Independent sums let the loop vectorize.
     const SUMS: usize = 8;
     let product = |(&a, &b): (&f32, &f32)| f64::from(a) * f64::from(b);

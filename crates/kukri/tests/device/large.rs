@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use std::sync::Mutex;
 
 /// Each test takes over 4 GiB.
-static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+pub static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
 
 pub fn register(suite: &mut Suite) {
     for (name, test) in [("weight", weight as fn(&Device) -> Outcome), ("strides", strides)] {

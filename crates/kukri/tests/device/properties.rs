@@ -46,7 +46,7 @@ fn cases() -> impl Strategy<Value = Case> {
         .prop_map(|(format, m, n, k)| Case::new(format, m).shape(n, k))
 }
 
-fn for_all<S: Strategy>(count: u32, values: S, property: impl Fn(S::Value) -> Outcome) -> Outcome {
+pub fn for_all<S: Strategy>(count: u32, values: S, property: impl Fn(S::Value) -> Outcome) -> Outcome {
     let defaults = Config::default();
     let cases = if std::env::var_os("PROPTEST_CASES").is_some() { defaults.cases } else { count };
     let config =

@@ -2,8 +2,8 @@
 
 use super::args::{Args, Launch, PRECISIONS};
 use super::subject::Subject;
-use crate::bench::timing::Timing;
 use crate::bench::flags::{Parameters, spelling};
+use crate::bench::timing::Timing;
 use crate::table::{Cell, Column};
 use clap::ValueEnum;
 use kukri::cuda::Kernels;

@@ -1,1 +1,53 @@
-pub fn register(_suite: &mut crate::Suite) {}
+//! Attention. A name such as `masks::holes_q150` ends in its count of queries.
+//!
+//! On CUDA each combination of head sizes, types, alignment and kinds of bias is a kernel to compile.
+
+mod case;
+mod determinism;
+mod extremes;
+mod large;
+mod layout;
+mod mask;
+mod masks;
+mod mma;
+mod operands;
+mod properties;
+mod refusals;
+mod shapes;
+mod types;
+mod views;
+
+use crate::Suite;
+use case::Case;
+use std::fmt::Display;
+
+pub fn register(suite: &mut Suite) {
+    determinism::register(suite);
+    extremes::register(suite);
+    large::register(suite);
+    masks::register(suite);
+    mma::register(suite);
+    properties::register(suite);
+    refusals::register(suite);
+    shapes::register(suite);
+    types::register(suite);
+    views::register(suite);
+}
+
+/// Adds a check of each case against the reference, for each device.
+fn add<N: Display>(suite: &mut Suite, group: &str, cases: impl IntoIterator<Item = (N, Case)>) {
+    add_where(suite, |_| true, group, cases);
+}
+
+fn add_where<N: Display>(
+    suite: &mut Suite,
+    wanted: fn(&str) -> bool,
+    group: &str,
+    cases: impl IntoIterator<Item = (N, Case)>,
+) {
+    for (name, case) in cases {
+        suite.add_where(wanted, format!("attention::{group}::{name}_q{}", case.queries), move |device| {
+            case.check(device)
+        });
+    }
+}
