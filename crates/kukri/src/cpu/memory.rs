@@ -93,6 +93,16 @@ impl Buffer {
         cast_slice(unsafe { &*self.0.get() })
     }
 
+    /// Some of the buffer, to share among the turn's tasks.
+    ///
+    /// # Safety
+    /// Nothing may write to these bytes while the slice lives.
+    pub unsafe fn part<'a>(&'a self, bytes: Range<usize>, _turn: &'a Turn) -> &'a [u8] {
+        assert!(bytes.start <= bytes.end && bytes.end <= size_of_val(&*self.0));
+        // SAFETY: the bytes lie in the buffer, and the caller answers for the turn's tasks.
+        unsafe { slice::from_raw_parts(self.0.get().cast::<u8>().add(bytes.start), bytes.len()) }
+    }
+
     /// # Safety
     /// Nothing else may read or write these bytes while the slice lives.
     #[allow(clippy::mut_from_ref)]

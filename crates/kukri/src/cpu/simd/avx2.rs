@@ -122,11 +122,21 @@ impl Simd for Avx2 {
             let low = _mm256_and_si256(a, _mm256_set1_epi32(0xffff));
             _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low)))
         }
+        fn to_bits(a: __m256) -> __m256i { _mm256_castps_si256(a) }
+
+        fn i8s(bytes: &[u8; LANES]) -> __m256i { _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(cast(*bytes))) }
+        fn f16s(bytes: &[u8; 2 * LANES]) -> __m256 { _mm256_cvtph_ps(cast(*bytes)) }
+        fn bf16s(bytes: &[u8; 2 * LANES]) -> __m256 {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(cast(*bytes))))
+        }
 
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
         fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
         fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
         fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
 
         fn dot(bits: usize, codes: &[__m256i], x: &[Quad]) -> __m256i {

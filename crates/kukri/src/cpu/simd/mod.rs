@@ -2,10 +2,12 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+mod math;
 mod portable;
 
 #[cfg(target_arch = "x86_64")]
 pub use avx2::Avx2;
+pub use math::{exp, tanh};
 pub use portable::Portable;
 
 pub const LANES: usize = 8;
@@ -24,8 +26,13 @@ pub const GATHER_LEN: usize = 2048;
 
 /// A float for each lane, aligned so that it never straddles cache lines.
 #[derive(Clone, Copy, Default)]
-#[repr(align(32))]
+#[repr(C, align(32))]
 pub struct Lanes(pub [f32; LANES]);
+
+// SAFETY: it is floats and no padding.
+unsafe impl bytemuck::Zeroable for Lanes {}
+// SAFETY: as above.
+unsafe impl bytemuck::Pod for Lanes {}
 
 /// An instruction set. A value of the type proves that the processor has it.
 ///
@@ -72,6 +79,15 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn f32_bits(self, a: Self::Ints) -> Self::Floats;
     /// The f16 in each lane's low half.
     fn f16_bits(self, a: Self::Ints) -> Self::Floats;
+    /// The bits of each float.
+    fn to_bits(self, a: Self::Floats) -> Self::Ints;
+
+    /// A lane for each signed byte.
+    fn i8s(self, bytes: &[u8; LANES]) -> Self::Ints;
+    /// A lane for each f16.
+    fn f16s(self, bytes: &[u8; 2 * LANES]) -> Self::Floats;
+    /// A lane for each bf16.
+    fn bf16s(self, bytes: &[u8; 2 * LANES]) -> Self::Floats;
 
     fn load(self, lanes: &Lanes) -> Self::Floats;
     fn store(self, a: Self::Floats) -> Lanes;
@@ -79,6 +95,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `b` where either is NaN.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `b` where either is NaN.
+    fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `a * b + c`, rounded once or twice.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
 

@@ -2,7 +2,7 @@
 
 use super::{GATHER_LEN, LANES, Lanes, Quad, Run, Simd, Word, steps_in_16_bits};
 use bytemuck::cast;
-use half::f16;
+use half::{bf16, f16};
 use std::array::from_fn;
 
 #[derive(Clone, Copy)]
@@ -85,12 +85,20 @@ impl Simd for Portable {
         fn to_floats(a: Word) -> Floats = |i| a[i] as i32 as f32;
         fn f32_bits(a: Word) -> Floats = |i| f32::from_bits(a[i]);
         fn f16_bits(a: Word) -> Floats = |i| f16::from_bits(a[i] as u16).to_f32();
+        fn to_bits(a: Floats) -> Word = |i| a[i].to_bits();
+
+        fn i8s(bytes: &[u8; LANES]) -> Word = |i| bytes[i] as i8 as u32;
+        fn f16s(bytes: &[u8; 2 * LANES]) -> Floats = |i| f16::from_le_bytes(bytes.as_chunks().0[i]).to_f32();
+        fn bf16s(bytes: &[u8; 2 * LANES]) -> Floats = |i| bf16::from_le_bytes(bytes.as_chunks().0[i]).to_f32();
 
         fn load(lanes: &Lanes) -> Floats = |i| lanes.0[i];
         fn splat(value: f32) -> Floats = |_| value;
         fn add(a: Floats, b: Floats) -> Floats = |i| a[i] + b[i];
         fn sub(a: Floats, b: Floats) -> Floats = |i| a[i] - b[i];
         fn mul(a: Floats, b: Floats) -> Floats = |i| a[i] * b[i];
+        fn div(a: Floats, b: Floats) -> Floats = |i| a[i] / b[i];
+        fn max(a: Floats, b: Floats) -> Floats = |i| if a[i] > b[i] { a[i] } else { b[i] };
+        fn min(a: Floats, b: Floats) -> Floats = |i| if a[i] < b[i] { a[i] } else { b[i] };
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats = |i| a[i] * b[i] + c[i];
     }
 
