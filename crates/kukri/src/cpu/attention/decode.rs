@@ -3,9 +3,8 @@
 use super::{STRIP, Strip, VECTORS};
 use crate::cpu::simd::{LANES, Lanes, Run, Simd, vectorized};
 use crate::{DType, Format};
-use bytemuck::cast;
+use bytemuck::{cast, cast_ref};
 use kukri_formats::description::{Coding, Description, Factor, FloatKind, Meaning};
-use std::array::from_fn;
 
 pub trait Decoder: Sync {
     /// Gives each column a strip, with a lane for each row. `out` has room for whole blocks of columns.
@@ -59,17 +58,17 @@ impl<S: Simd, F: Family> Decoder for (S, F) {
     fn transposed(&self, rows: &[&[u8]; STRIP], ahead: Ahead, out: &mut [Strip]) {
         let (simd, family) = *self;
         vectorized!(simd, {
-            let mut runs: [[Run; LANES]; VECTORS] = Default::default();
+            let mut runs = [[Lanes::default(); LANES]; VECTORS];
             for (place, rows) in rows.as_chunks::<LANES>().0.iter().enumerate() {
                 for (block, out) in out.as_chunks_mut::<STRIP>().0.iter_mut().enumerate() {
                     for (lane, row) in rows.iter().enumerate() {
                         ahead.prefetch(simd, place * LANES + lane, block);
                         for (runs, values) in runs.iter_mut().zip(family.read(simd, row, block)) {
-                            runs[lane] = cast(simd.store(values));
+                            runs[lane] = simd.store(values);
                         }
                     }
                     for (runs, out) in runs.iter().zip(out.as_chunks_mut::<LANES>().0) {
-                        for (strip, column) in out.iter_mut().zip(simd.transpose(runs.each_ref())) {
+                        for (strip, column) in out.iter_mut().zip(simd.transpose(runs.each_ref().map(cast_ref))) {
                             strip[place] = cast(column);
                         }
                     }
@@ -97,13 +96,13 @@ struct Halves<const BF16: bool>;
 impl<const BF16: bool> Family for Halves<BF16> {
     #[inline(always)]
     fn read<S: Simd>(&self, simd: S, row: &[u8], block: usize) -> [S::Floats; VECTORS] {
-        let mut values = [simd.splat(0.0); VECTORS];
-        for (index, value) in values.iter_mut().enumerate() {
-            if let Some(bytes) = row.as_chunks().0.get(block * VECTORS + index) {
-                *value = if BF16 { simd.bf16s(bytes) } else { simd.f16s(bytes) };
-            }
-        }
-        values
+        dense(
+            simd,
+            row,
+            block,
+            #[inline(always)]
+            |bytes| if BF16 { simd.bf16s(bytes) } else { simd.f16s(bytes) },
+        )
     }
 }
 
@@ -113,55 +112,79 @@ struct Singles;
 impl Family for Singles {
     #[inline(always)]
     fn read<S: Simd>(&self, simd: S, row: &[u8], block: usize) -> [S::Floats; VECTORS] {
-        let mut values = [simd.splat(0.0); VECTORS];
-        for (index, value) in values.iter_mut().enumerate() {
-            if let Some(&bytes) = row.as_chunks().0.get(block * VECTORS + index) {
-                *value = simd.load(&cast::<Run, Lanes>(bytes));
-            }
-        }
-        values
+        dense(
+            simd,
+            row,
+            block,
+            #[inline(always)]
+            |bytes: &Run| simd.load(&cast(*bytes)),
+        )
     }
+}
+
+#[inline(always)]
+fn dense<S: Simd, const BYTES: usize>(
+    simd: S,
+    row: &[u8],
+    block: usize,
+    convert: impl Fn(&[u8; BYTES]) -> S::Floats,
+) -> [S::Floats; VECTORS] {
+    let (whole, rest) = row.as_chunks().0.as_chunks::<VECTORS>();
+    if let Some([a, b, c, d]) = whole.get(block) {
+        return [convert(a), convert(b), convert(c), convert(d)];
+    }
+    let mut values = [simd.splat(0.0); VECTORS];
+    for (index, value) in values.iter_mut().enumerate() {
+        if let Some(bytes) = rest.get(index) {
+            *value = convert(bytes);
+        }
+    }
+    values
 }
 
 /// Blocks of [`STRIP`] codes of `BITS` bits, which are integers or choose `LEVELS`, with an f16 scale and offset.
 ///
-/// Neighbouring codes lie in neighbouring bytes, except for a fifth bit, which lies in the next bit.
+/// Codes are bytes, or the low and then the high nibbles of 16 bytes, perhaps with a word of fifth bits.
 #[derive(Clone, Copy)]
 struct Codes<const BITS: u32, const LEVELS: bool> {
     block_bytes: usize,
-    /// For each vector, the byte of its first code and the bit in that byte.
-    starts: [(usize, u32); VECTORS],
-    /// For each vector, the byte of its fifth bits.
-    fifth_bits: [usize; VECTORS],
+    /// The first byte of each field, which lies wholly within the block.
+    codes: usize,
+    fifth_bits: usize,
+    scale: usize,
+    offset: Option<usize>,
     levels: [u8; 16],
     /// What is added to a code before it is scaled.
     shift: f32,
-    scale: usize,
-    offset: Option<usize>,
 }
 
 impl<const BITS: u32, const LEVELS: bool> Codes<BITS, LEVELS> {
     fn new(description: &Description) -> Self {
-        let code = description.code;
-        let position = |part: usize, column: usize| (code.start + (code.parts[part].at)(column as u32)) as usize;
-        let is_spaced = |part: usize, step: usize| {
-            (0..STRIP)
-                .all(|column| position(part, column) == position(part, column & !(LANES - 1)) + column % LANES * step)
+        let (code, block_bytes) = (description.code, description.block_bytes as usize);
+        let within = |first_bit: u32, bits: u32| {
+            assert!(first_bit.is_multiple_of(8) && first_bit + bits <= 8 * description.block_bytes);
+            first_bit as usize / 8
         };
-        assert!(description.block_len as usize == STRIP && is_spaced(0, 8) && (BITS != 5 || is_spaced(1, 1)));
-        assert!((code.coding == Coding::TwosComplement) == (BITS == 8) && code.step() == 1);
-        let byte = |factor: Factor| {
+        let start = |part: usize, expected: fn(u32) -> u32| {
+            let at = code.parts[part].at;
+            assert!((0..STRIP as u32).all(|column| at(column) == at(0) + expected(column)));
+            within(code.start + at(0), code.parts[part].bits * STRIP as u32)
+        };
+        let float = |factor: Factor| {
             assert!(factor.float.kind == FloatKind::Ieee(DType::F16) && factor.reach() == 1.0);
-            factor.float.bits.start as usize / 8
+            within(factor.float.bits.start, 16)
         };
+        assert!(description.block_len as usize == STRIP && code.step() == 1);
+        assert!((code.coding == Coding::TwosComplement) == (BITS == 8));
+        let codes = start(0, if BITS == 8 { |column| 8 * column } else { |column| column % 16 * 8 + column / 16 * 4 });
         Codes {
-            block_bytes: description.block_bytes as usize,
-            starts: from_fn(|vector| position(0, vector * LANES)).map(|bit| (bit / 8, bit as u32 % 8)),
-            fifth_bits: from_fn(|vector| position(code.parts.len() - 1, vector * LANES) / 8),
+            block_bytes,
+            codes,
+            fifth_bits: if BITS == 5 { start(1, |column| column) } else { 0 },
+            scale: float(description.scale.expect("a cache's blocks have scales")),
+            offset: description.offset.map(float),
             levels: if let Meaning::Levels(levels) = description.meaning { cast(*levels) } else { [0; 16] },
             shift: (code.flip() as i32 - code.bias()) as f32,
-            scale: byte(description.scale.expect("a cache's blocks have scales")),
-            offset: description.offset.map(byte),
         }
     }
 }
@@ -179,38 +202,41 @@ static FIFTH_BITS: [[u8; LANES]; 256] = {
 impl<const BITS: u32, const LEVELS: bool> Family for Codes<BITS, LEVELS> {
     #[inline(always)]
     fn read<S: Simd>(&self, simd: S, row: &[u8], block: usize) -> [S::Floats; VECTORS] {
-        let bytes = &row[block * self.block_bytes..][..self.block_bytes];
-        let mut scale = f16_at(simd, bytes, self.scale);
+        let bytes = row[block * self.block_bytes..(block + 1) * self.block_bytes].as_ptr();
+        // SAFETY: `new` found each field within a block. Checking them again takes a third of the time.
+        let (scale, offset, codes, fifth_bits) = unsafe {
+            let len = if BITS == 8 { VECTORS } else { VECTORS / 2 };
+            (
+                bytes.add(self.scale).cast::<u16>().read_unaligned(),
+                self.offset.map(|offset| bytes.add(offset).cast::<u16>().read_unaligned()),
+                std::slice::from_raw_parts(bytes.add(self.codes).cast::<[u8; LANES]>(), len),
+                bytes.add(self.fifth_bits).cast::<[u8; VECTORS]>().read(),
+            )
+        };
+        let scale = simd.f16s(&cast([scale; LANES]));
         // Folding the shift in loses nothing: the product of a code and an f16 is exact in f32.
-        let mut offset = simd.mul(scale, simd.splat(self.shift));
-        if let Some(byte) = self.offset {
-            offset = simd.add(offset, f16_at(simd, bytes, byte));
-        }
-        if LEVELS {
-            scale = simd.mul(scale, simd.splat(1.0 / (1 << 24) as f32));
-        }
+        let shift = simd.mul(scale, simd.splat(self.shift));
+        let offset = match offset {
+            Some(offset) => simd.add(shift, simd.f16s(&cast([offset; LANES]))),
+            None => shift,
+        };
+        let scale = if LEVELS { simd.mul(scale, simd.splat(1.0 / (1 << 24) as f32)) } else { scale };
+
         let mut values = [offset; VECTORS];
         for (vector, value) in values.iter_mut().enumerate() {
-            let (byte, bit) = self.starts[vector];
-            let mut codes = simd.i8s(bytes[byte..].first_chunk().expect("codes lie within their block"));
+            let mut code = simd.i8s(&codes[vector % codes.len()]);
             if BITS < 8 {
-                codes = simd.and(simd.shift_right(codes, bit), simd.splat_int(15));
+                code = simd.and(simd.shift_right(code, 4 * (vector / codes.len()) as u32), simd.splat_int(15));
             }
             if BITS == 5 {
-                codes = simd.or(codes, simd.i8s(&FIFTH_BITS[usize::from(bytes[self.fifth_bits[vector]])]));
+                code = simd.or(code, simd.i8s(&FIFTH_BITS[usize::from(fifth_bits[vector])]));
             }
             if LEVELS {
                 // In a lane's top byte a level has its sign.
-                codes = simd.shift_left(simd.shuffle(&self.levels, codes), 24);
+                code = simd.shift_left(simd.shuffle(&self.levels, code), 24);
             }
-            *value = simd.mul_add(simd.to_floats(codes), scale, offset);
+            *value = simd.mul_add(simd.to_floats(code), scale, offset);
         }
         values
     }
-}
-
-#[inline(always)]
-fn f16_at<S: Simd>(simd: S, bytes: &[u8], start: usize) -> S::Floats {
-    let bits = u16::from_ne_bytes(*bytes[start..].first_chunk().expect("a scale lies within its block"));
-    simd.f16s(&cast([bits; LANES]))
 }

@@ -2,9 +2,8 @@
 //!
 //! Each output is a single chain of multiply-adds, so its bits do not depend on the rows beside it.
 
-use super::Strip;
+use super::{Strip, VECTORS};
 use crate::cpu::simd::{Simd, vectorized};
-use std::array::from_fn;
 
 /// With two vectors to a row, these sums and their operands fill 15 of AVX2's 16 registers.
 const MOST_ROWS: usize = 6;
@@ -43,13 +42,17 @@ impl Product<'_> {
     #[inline(always)]
     fn patch<S: Simd, const ROWS: usize, const WIDTH: usize>(&mut self, simd: S, first: usize) {
         let (a, b) = (self.a, self.b);
-        let a: [&[f32]; ROWS] = from_fn(|row| &a[(first + row) * self.a_stride..][..b.len()]);
-        for part in 0..self.vectors.div_ceil(WIDTH) {
+        let mut rows = [&a[..b.len()]; ROWS];
+        for (row, values) in (first..).zip(&mut rows) {
+            *values = &a[row * self.a_stride..][..b.len()];
+        }
+        for part in 0..self.vectors.min(VECTORS).div_ceil(WIDTH) {
             let mut sums = [[simd.splat(0.0); WIDTH]; ROWS];
-            for step in 0..b.len() {
-                let lanes = &b[step].as_chunks::<WIDTH>().0[part];
+            for (step, strip) in b.iter().enumerate() {
+                let lanes = &strip.as_chunks::<WIDTH>().0[part];
                 for row in 0..ROWS {
-                    let value = simd.splat(a[row][step]);
+                    // SAFETY: each row is as long as `b`.
+                    let value = simd.splat(unsafe { *rows[row].get_unchecked(step) });
                     for vector in 0..WIDTH {
                         sums[row][vector] = simd.mul_add(value, simd.load(&lanes[vector]), sums[row][vector]);
                     }
