@@ -147,7 +147,7 @@ pub fn spelling<S: Copy, T: PartialEq>(choices: &[(S, T)], chosen: T) -> Option<
     choices.iter().find(|(_, choice)| *choice == chosen).map(|&(spelling, _)| spelling)
 }
 
-fn shape(text: &str) -> Result<[usize; 2], String> {
+pub fn shape(text: &str) -> Result<[usize; 2], String> {
     let side = |side: &str| side.parse().ok().filter(|side| (1..=MAX_EXTENT).contains(side));
     let sides = text.split_once('x').and_then(|(n, k)| Some([side(n)?, side(k)?]));
     sides.ok_or_else(|| format!("write it as 4096x14336, with sides from 1 to {MAX_EXTENT}"))
@@ -165,6 +165,6 @@ fn bits(text: &str) -> Result<Bits, String> {
     choose(&Bits::ALL.map(|bits| (bits as u32, bits)), text)
 }
 
-fn pairs<A: Copy, B: Copy>(outer: &[A], inner: &[B]) -> impl Iterator<Item = (A, B)> {
+pub fn pairs<A: Copy, B: Copy>(outer: &[A], inner: &[B]) -> impl Iterator<Item = (A, B)> {
     outer.iter().flat_map(move |&a| inner.iter().map(move |&b| (a, b)))
 }

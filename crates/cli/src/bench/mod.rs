@@ -3,7 +3,9 @@
 mod attention;
 mod flags;
 mod gemm;
+mod measured;
 mod ops;
+mod pace;
 mod pack;
 mod timing;
 

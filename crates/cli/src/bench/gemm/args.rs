@@ -1,8 +1,7 @@
 //! The flags of `kukri bench gemm`.
 
 use crate::bench::flags::{Flags, choose, extent};
-use kukri::cuda::Kernels;
-use kukri::ops::MAX_EXTENT;
+use crate::bench::pace::Pace;
 use kukri::{DType, Precision};
 use std::path::PathBuf;
 
@@ -43,33 +42,8 @@ pub struct Args {
     /// fast, or exact for true f32 arithmetic
     #[arg(long, value_parser = |text: &str| choose(&PRECISIONS, text), default_value = "fast")]
     pub precision: Precision,
-    /// The family of CUDA kernels: auto, hopper, mma or int8
-    #[arg(long, default_value = "auto")]
-    pub kernels: Kernels,
-    /// How each CUDA kernel follows the one before
-    #[arg(long, value_delimiter = ',', ignore_case = true, default_value = "dependent")]
-    pub launch: Vec<Launch>,
-
-    /// Milliseconds to time each row for
-    #[arg(long, value_name = "MS", value_parser = extent().range(1..=60_000), default_value = "40")]
-    pub duration: usize,
-    /// Products to time, at least [default: 100, stretched to --duration; cut to it on a GPU and to 2 s on the CPU]
-    #[arg(long, value_parser = extent())]
-    pub iterations: Option<usize>,
-    /// Products to run untimed first, at least [default: 10, fewer if they are slow]
-    #[arg(long, value_parser = extent().range(0..=MAX_EXTENT as u64))]
-    pub warmup: Option<usize>,
-    /// Fill the cache of kernels, and neither check nor time them
-    #[arg(long)]
-    pub compile_only: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash, clap::ValueEnum)]
-pub enum Launch {
-    /// It may start loading weights before the one before has ended, as in a model
-    Dependent,
-    /// It starts once the one before has ended
-    Plain,
+    #[command(flatten)]
+    pub pace: Pace,
 }
 
 pub const PRECISIONS: [(&str, Precision); 2] = [("fast", Precision::Fast), ("exact", Precision::Exact)];

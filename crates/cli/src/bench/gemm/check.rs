@@ -47,7 +47,7 @@ fn gaussian(token: usize) -> impl Iterator<Item = f32> {
 /// The first and last indices below `len`, and a random one in each stretch between: `most` in all, or every index.
 ///
 /// Even steps could meet the same position in every tile of a kernel.
-fn spread(len: usize, most: usize) -> impl Iterator<Item = usize> {
+pub fn spread(len: usize, most: usize) -> impl Iterator<Item = usize> {
     let (count, mut rng) = (len.min(most), SmallRng::seed_from_u64(len as u64));
     (0..count).map(move |stretch| match stretch {
         0 => 0,

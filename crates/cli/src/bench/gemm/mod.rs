@@ -7,11 +7,11 @@ mod stack;
 mod subject;
 
 pub use args::Args;
+pub(super) use check::spread;
 
-use super::timing::{self, Timer};
+use super::{measured::Measured, pace::Launch, timing};
 use crate::{source, table::Output};
 use anyhow::{Result, bail, ensure};
-use args::Launch;
 use kukri::cuda::Kernels;
 use kukri::ops::reference::{Arithmetic, Inputs, error_bound};
 use kukri::{Blocks, Ceilings, DType, Device, DeviceId, DeviceInfo, Indices, Linear, Matrix, Tensor, Weight};
@@ -22,11 +22,7 @@ use std::collections::HashMap;
 use subject::Subject;
 
 pub fn run(args: &Args, output: Output) -> Result<()> {
-    let device = args.flags.device()?;
-    let is_cuda = matches!(device.id(), DeviceId::Cuda(_));
-    ensure!(is_cuda || !args.launch.contains(&Launch::Plain), "--launch plain needs a CUDA device: leave it out");
-    ensure!(is_cuda || args.kernels == Kernels::Auto, "--kernels needs a CUDA device: leave it out");
-    let device = if is_cuda { device.with_kernels(args.kernels)? } else { device };
+    let device = args.pace.apply(args.flags.device()?)?;
     let checkpoint = args.weights.as_deref().map(source::open).transpose()?;
     let subjects = match &checkpoint {
         Some(checkpoint) => subject::stored(args, checkpoint)?,
@@ -35,17 +31,18 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
     let bench = Bench { args, info: device.info()?, device };
 
     // A kernel that fails here fails again in its own row, after the rows before it are measured.
-    let compiled = if is_cuda { bench.compile(&subjects) } else { Ok(()) };
-    if args.compile_only {
+    let compiled = if bench.device.id() == DeviceId::Cpu { Ok(()) } else { bench.compile(&subjects) };
+    if args.pace.compile_only {
         return compiled;
     }
     let (ceilings, mut activations) = (bench.device.measure_ceilings()?, HashMap::new());
     let rows = output.print_as_far_as(Row::COLUMNS, |rows| {
         subjects.iter().try_for_each(|&subject| bench.measure(subject, ceilings, &mut activations, rows))
     })?;
-    if let Some(Row { subject: Subject { format, shape: [n, k], .. }, m, error, bound, .. }) =
-        rows.iter().find(|row| !row.passed())
+    if let Some(Row { subject: Subject { format, shape: [n, k], .. }, m, measured, .. }) =
+        rows.iter().find(|row| !row.measured.passed())
     {
+        let Measured { error, bound, .. } = measured;
         bail!(
             "{format} at M = {m}, N = {n}, K = {k} has an error of {error:.1e}, above the bound of {bound:.1e}: \
              check that the weights are finite, and try --precision exact --dtype f32 to rule out rounding"
@@ -100,7 +97,7 @@ impl<'a> Bench<'a> {
         let matrix = subject.matrix()?;
         let (matrix_bytes, mut copies) = (n * matrix.row_bytes(), Vec::new());
 
-        for (m, launch) in args.token_counts().into_iter().flat_map(|m| args.launch.iter().map(move |&l| (m, l))) {
+        for (m, launch) in args.token_counts().into_iter().flat_map(|m| args.pace.launch.iter().map(move |&l| (m, l))) {
             let (x, y) = self.operands(&subject, &self.activations(&subject, launch, activations)?, m)?;
             let count =
                 timing::copies_to_stay_cold(stack.route(m, 0)?.matrices_read() * matrix_bytes, self.info.cache_bytes)
@@ -112,19 +109,20 @@ impl<'a> Bench<'a> {
 
             self.multiply(&turns[0], &x, &y)?;
             let error = check::error(&matrix, &turns[0].routing, dtype, &y)?;
-            let timer = Timer::new(device, m, args.duration, args.iterations, args.warmup);
-            let timing = timer.time(x.device(), &turns, |turn| self.multiply(turn, &x, &y))?;
+            let timing = args.pace.timer(device, m).time(x.device(), &turns, |turn| self.multiply(turn, &x, &y))?;
 
             let weight_bytes = turns.iter().map(|turn| turn.routing.matrices_read() * matrix_bytes).sum::<usize>();
             let bytes =
                 weight_bytes / count + stack.tokens(m) * k * dtype.size() + stack.outputs(m) * n * out_dtype.size();
-            rows.push(Row { args, subject, m, out_dtype, device, launch, bytes, ceilings, timing, error, bound });
+            let operations = 2.0 * stack.outputs(m) as f64 * n as f64 * k as f64;
+            let measured = Measured { bytes, operations, ceilings, timing, error, bound };
+            rows.push(Row { args, subject, m, out_dtype, device, launch, measured });
         }
         Ok(())
     }
 
     fn arithmetic(&self) -> Arithmetic {
-        let Args { precision, kernels, .. } = *self.args;
+        let (precision, kernels) = (self.args.precision, self.args.pace.kernels);
         // A card lists the int8 family only if the planner may choose it unasked.
         let prefers_int8 = self.info.kernels.iter().any(|family| family.contains("int8"));
         let int8 =
@@ -159,9 +157,7 @@ impl<'a> Bench<'a> {
         }
         let bytes = tokens.saturating_mul(k * dtype.size());
         ensure!(bytes as u64 <= self.info.memory_bytes, kukri::Error::OutOfMemory { device: self.device.id(), bytes });
-        // A product is launched as the handle of its activations says.
-        let handle = if launch == Launch::Plain { self.device.with_plain_launches() } else { self.device.clone() };
-        let x = Tensor::from_bytes(&handle, &check::activations(tokens, k, dtype), &shape, dtype)?;
+        let x = Tensor::from_bytes(&launch.handle(&self.device), &check::activations(tokens, k, dtype), &shape, dtype)?;
         made.insert((shape, dtype, launch), x.clone());
         Ok(x)
     }

@@ -1,13 +1,11 @@
 //! One line of the benchmark's table.
 
-use super::args::{Args, Launch, PRECISIONS};
+use super::args::{Args, PRECISIONS};
 use super::subject::Subject;
 use crate::bench::flags::{Parameters, spelling};
-use crate::bench::timing::Timing;
+use crate::bench::{measured::Measured, pace::Launch};
 use crate::table::{Cell, Column};
-use clap::ValueEnum;
-use kukri::cuda::Kernels;
-use kukri::{Ceilings, DType, DeviceId};
+use kukri::{DType, DeviceId};
 
 pub struct Row<'a> {
     pub args: &'a Args,
@@ -16,12 +14,7 @@ pub struct Row<'a> {
     pub out_dtype: DType,
     pub device: DeviceId,
     pub launch: Launch,
-    /// The matrices that are read, the activations and the output, once each.
-    pub bytes: usize,
-    pub ceilings: Ceilings,
-    pub timing: Timing,
-    pub error: f64,
-    pub bound: f64,
+    pub measured: Measured,
 }
 
 impl<'a> Row<'a> {
@@ -37,42 +30,20 @@ impl<'a> Row<'a> {
         ("out_dtype", |row| Cell::text(row.out_dtype)),
         ("precision", |row| Cell::optional(spelling(&PRECISIONS, row.args.precision), Cell::text)),
         ("device", |row| Cell::text(row.device)),
-        ("launch", |row| {
-            let launch = row.launch.to_possible_value().filter(|_| matches!(row.device, DeviceId::Cuda(_)));
-            Cell::optional(launch, |launch| Cell::text(launch.get_name()))
-        }),
-        ("iterations", |row| Cell::integer(row.timing.iterations)),
-        ("microseconds", |row| Cell::decimal(row.timing.seconds * 1e6, 2)),
-        ("gb_per_s", |row| Cell::decimal(row.bytes_per_second() / 1e9, 1)),
-        ("tflop_per_s", |row| Cell::decimal(row.operations_per_second() / 1e12, 3)),
-        ("ceiling_share", |row| Cell::shown_as(row.ceiling_share(), format!("{:.0}%", row.ceiling_share() * 100.0))),
-        ("error", |row| Cell::shown_as(row.error, format!("{:.1e}", row.error))),
-        ("passed", |row| Cell::verdict(row.passed())),
+        ("launch", |row| row.launch.cell(row.device)),
+        ("iterations", |row| Cell::integer(row.measured.timing.iterations)),
+        ("microseconds", |row| row.measured.microseconds()),
+        ("gb_per_s", |row| row.measured.gb_per_s()),
+        ("tflop_per_s", |row| row.measured.tflop_per_s()),
+        ("ceiling_share", |row| row.measured.ceiling_share()),
+        ("error", |row| row.measured.error()),
+        ("passed", |row| Cell::verdict(row.measured.passed())),
         ("bits", |row| Parameters::of(row.subject.format).bits),
         ("shift", |row| Parameters::of(row.subject.format).shift),
         ("batch", |row| Cell::optional(row.subject.stack.batch(), Cell::integer)),
         ("experts", |row| Cell::optional(row.subject.stack.experts(), Cell::integer)),
         ("used", |row| Cell::optional(row.subject.stack.used(), Cell::integer)),
         ("raw", |row| Cell::optional(row.args.raw.then_some(true), Cell::verdict)),
-        ("kernels", |row| Cell::optional(Some(row.args.kernels).filter(|&k| k != Kernels::Auto), Cell::text)),
+        ("kernels", |row| row.args.pace.kernels_cell()),
     ];
-
-    pub fn passed(&self) -> bool {
-        self.error <= self.bound
-    }
-
-    fn bytes_per_second(&self) -> f64 {
-        self.bytes as f64 / self.timing.seconds
-    }
-
-    fn operations_per_second(&self) -> f64 {
-        let [n, k] = self.subject.shape;
-        2.0 * self.subject.stack.outputs(self.m) as f64 * n as f64 * k as f64 / self.timing.seconds
-    }
-
-    /// The share of whichever ceiling is nearer.
-    fn ceiling_share(&self) -> f64 {
-        let memory = self.bytes_per_second() / self.ceilings.bytes_per_second;
-        memory.max(self.operations_per_second() / self.ceilings.operations_per_second)
-    }
 }
