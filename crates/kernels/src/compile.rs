@@ -10,8 +10,9 @@ use cubecl_cpp::shared::{CompilationOptions, CppCompiler, CppSupportedFeatures};
 use cubecl_cpp::target::{Cuda, Metal};
 use cubecl_runtime::compiler::Compiler;
 
-/// CubeCL appends the buffers' lengths, or a tensor map's metadata, to the scalars. No kernel reads them.
-pub const METADATA_WORDS: usize = 3;
+/// CubeCL appends the buffers' lengths, and three words for each tensor map, to the scalars. No kernel reads them,
+/// but the driver copies them.
+pub const METADATA_WORDS: usize = 16;
 
 pub fn slice<T: CubePrimitive>(builder: &mut KernelBuilder) -> NativeExpand<[T]> {
     <[T] as LaunchArg>::expand(&BufferCompilationArg { inplace: None }, builder)
@@ -34,6 +35,7 @@ pub fn define(kernel: &Kernel, architecture: Option<Architecture>) -> KernelDefi
         Kernel::Raw(kernel) => kernel.define(b),
         Kernel::Quantize(kernel) => kernel.define(b, target),
         Kernel::Layer(kernel) => kernel.define(b, target),
+        Kernel::Attention(kernel) => kernel.define(b),
         Kernel::Stage(kernel) => {
             let arguments = StageArguments::declare(b);
             stage::stage::expand(&b.scope, &arguments, kernel);

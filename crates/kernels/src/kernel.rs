@@ -2,7 +2,7 @@
 
 use crate::arguments::Argument;
 use crate::linear::{ExactKernel, Routing, Staging, StreamingKernel, TiledKernel, multistage, raw};
-use crate::{Architecture, ceilings, compile, layer, packed, quantize};
+use crate::{Architecture, attention, ceilings, compile, layer, packed, quantize};
 use cubecl::ScalarBuilder;
 
 /// All that a kernel's source depends on. Sizes and addresses are arguments, and not part of it.
@@ -12,6 +12,7 @@ pub enum Kernel {
     Raw(raw::Kernel),
     Quantize(quantize::Kernel),
     Layer(layer::Kernel),
+    Attention(attention::Kernel),
     Stage(Staging),
     Route(Routing),
     Streaming(StreamingKernel),
@@ -53,6 +54,7 @@ impl Kernel {
             Kernel::Raw(kernel) => kernel.shape(),
             Kernel::Quantize(kernel) => kernel.shape(),
             Kernel::Layer(kernel) => kernel.shape(),
+            Kernel::Attention(kernel) => kernel.shape(),
             Kernel::Stage(kernel) => kernel.shape(),
             Kernel::Route(kernel) => kernel.shape(),
             Kernel::Streaming(kernel) => kernel.tile.shape(),
@@ -83,31 +85,43 @@ impl Kernel {
     }
 }
 
-/// Rows of halves, as the copy engine sees them: `[quarter][row][64]`, swizzled by 128 bytes, and zero past the edges.
-#[derive(Clone, Copy, Debug)]
+/// Rows of bytes along up to three axes, as the copy engine sees them, with zeros past the edges.
+///
+/// One copy moves a box: a line from each of some rows, swizzled by 128 bytes.
+#[derive(Clone, Debug)]
 pub struct TensorMap {
     pub address: u64,
-    pub rows: u64,
-    pub quarters: u64,
-    pub row_pitch_bytes: u64,
-    /// What one copy moves.
-    pub box_rows: u32,
-    pub box_quarters: u32,
+    /// The bytes of a row come first.
+    pub lengths: Vec<u64>,
+    pub box_lengths: Vec<u32>,
+    /// In bytes, for each axis.
+    pub strides: Vec<u64>,
 }
 
 impl TensorMap {
-    /// The bytes of one row in one quarter.
+    /// One quarter of halves.
     pub const LINE_BYTES: u32 = packed::QUARTER * 2;
+    pub(crate) const MAX_STRIDE: u64 = 1 << 40;
+
+    /// Each of `axes` has a length, a stride and a length in the box.
+    pub(crate) fn new(address: u64, row_bytes: u64, axes: &[(u64, u64, u32)]) -> TensorMap {
+        TensorMap {
+            address,
+            lengths: [row_bytes].into_iter().chain(axes.iter().map(|axis| axis.0)).collect(),
+            box_lengths: [TensorMap::LINE_BYTES].into_iter().chain(axes.iter().map(|axis| axis.2)).collect(),
+            strides: axes.iter().map(|axis| axis.1).collect(),
+        }
+    }
 }
 
-/// One launch. On CUDA its parameters are the tensor map and a null pointer, or else the
+/// One launch. On CUDA its parameters are the tensor maps and a null pointer, or else the
 /// [`Shape::buffers`] pointers, and then the scalars as one struct.
 #[derive(Clone, Debug)]
 pub struct Launch {
     pub kernel: Kernel,
     pub blocks: u32,
     pub shared_bytes: u32,
-    pub tensor_map: Option<TensorMap>,
+    pub tensor_maps: Vec<TensorMap>,
     pub scalars: Vec<u64>,
 }
 
@@ -117,6 +131,6 @@ impl Launch {
         arguments.push(&mut builder);
         let mut scalars = vec![0; builder.len_aligned() + compile::METADATA_WORDS];
         builder.finish(&mut scalars);
-        Launch { kernel, blocks, shared_bytes, tensor_map: None, scalars }
+        Launch { kernel, blocks, shared_bytes, tensor_maps: Vec::new(), scalars }
     }
 }

@@ -4,6 +4,7 @@
 
 mod architecture;
 mod arguments;
+pub mod attention;
 pub mod ceilings;
 mod compile;
 mod kernel;

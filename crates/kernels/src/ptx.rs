@@ -4,15 +4,18 @@
 //! travel in `u32`s, two to a register, the first in the low half.
 
 mod ampere;
+mod attention;
 pub mod unaligned;
 
 pub use ampere::*;
+pub use attention::*;
 use cubecl::prelude::*;
 use cubecl_cpp::cuda::ptx::generic_to_shared;
 use kukri_formats::DType;
 
 pub type U32x2 = Vector<u32, Const<2>>;
 pub type U32x4 = Vector<u32, Const<4>>;
+pub type F32x2 = Vector<f32, Const<2>>;
 pub type F32x4 = Vector<f32, Const<4>>;
 
 /// `gpu_asm!` hands a mutable variable over by address, so every operand is read through this.
@@ -212,12 +215,12 @@ pub fn copy_bytes(to: u32, from: u64, bytes: u32, barrier: u32) {
     );
 }
 
-/// The address of the tensor map that is the first parameter of `kernel`, which CubeCL cannot take.
+/// The address of one of the tensor maps among the parameters of `kernel`, which CubeCL cannot take.
 #[cube]
-pub fn tensor_map_parameter(#[comptime] kernel: &str) -> u64 {
+pub fn tensor_map_parameter(#[comptime] kernel: &str, #[comptime] index: u32) -> u64 {
     let out: u64;
     gpu_asm!(
-        "mov.u64 {map}, {kernel}_param_0; cvta.param.u64 {map}, {map}; prefetch.tensormap [{map}];",
+        "mov.u64 {map}, {kernel}_param_{index}; cvta.param.u64 {map}, {map}; prefetch.tensormap [{map}];",
         map = out(_) out
     );
     l(out)
@@ -446,9 +449,8 @@ pub fn wgmma_batch(
     #[comptime] half: DType,
 ) {
     let list = comptime![accumulator_list(first, tokens / 2)];
-    // Rows of 128 bytes, swizzled by 128, with 1024 bytes between groups of eight rows.
-    let descriptor = u64::cast_from((operand & 0x3ffff) >> 4) | 0x4000_0040_0001_0000u64;
-    gpu_asm!("wgmma.fence.sync.aligned;");
+    let descriptor = matrix_descriptor(operand, 16u32);
+    wgmma_fence();
     #[unroll]
     for step in 0..4usize {
         let columns = descriptor + comptime![step as u64 * 2];
@@ -458,6 +460,25 @@ pub fn wgmma_batch(
             in(_) value::<U32x4>(fragment), in(_) l(columns)
         );
     }
+    wgmma_commit();
+}
+
+/// For lines of 128 bytes, swizzled by 128, with 1024 bytes between groups of eight. Adding 1 moves it 16 bytes on.
+///
+/// `panel_bytes` lie between runs of 64 columns, which matters only to a transposed operand.
+#[cube]
+pub fn matrix_descriptor(address: u32, #[comptime] panel_bytes: u32) -> u64 {
+    u64::cast_from((address & 0x3ffff) >> 4) | comptime![0x4000_0040_0000_0000u64 | u64::from(panel_bytes / 16) << 16]
+}
+
+/// Orders this warp's use of registers ahead of the wgmmas that follow.
+#[cube]
+pub fn wgmma_fence() {
+    gpu_asm!("wgmma.fence.sync.aligned;");
+}
+
+#[cube]
+pub fn wgmma_commit() {
     gpu_asm!("wgmma.commit_group.sync.aligned;");
 }
 

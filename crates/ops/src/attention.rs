@@ -15,11 +15,16 @@ pub enum Alibi {
 
 impl Alibi {
     pub fn slope(self, head: usize, heads: usize) -> f64 {
-        let (Alibi::Distance(max_bias) | Alibi::Mask(max_bias)) = self;
         // The heads past a power of two take the slopes that twice as many would add.
         let whole = 1 << heads.ilog2();
         let steps = if head < whole { (head + 1) as f64 } else { (head - whole) as f64 + 0.5 };
-        (-f64::from(max_bias) * steps / whole as f64).exp2()
+        (steps * self.slope_step(heads)).exp2()
+    }
+
+    /// The logarithm to base 2 of the first head's slope.
+    pub fn slope_step(self, heads: usize) -> f64 {
+        let (Alibi::Distance(max_bias) | Alibi::Mask(max_bias)) = self;
+        -f64::from(max_bias) / (1usize << heads.ilog2()) as f64
     }
 }
 

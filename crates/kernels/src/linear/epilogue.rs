@@ -111,7 +111,10 @@ impl Output {
                 }
                 let offset = comptime![token_offset(first, i)];
                 let address = self.y.at(own_row(&dealt_rows, token, offset), row);
-                self.store_rows(values[0usize], values[1usize], token + offset < self.m, address, row, epilogue);
+                let (exists, step) = (token + offset < self.m && row < self.n, self.y.value_stride);
+                let (dtype, paired) = comptime![(epilogue.y, epilogue.paired)];
+                let has_second = exists && row + 1 < self.n;
+                store_pair::<u64>(values[0usize], values[1usize], exists, has_second, address, step, dtype, paired);
             }
         }
     }
@@ -144,40 +147,37 @@ impl Output {
             }
         }
     }
+}
 
-    fn store_rows(
-        &self,
-        first: f32,
-        second: f32,
-        has_token: bool,
-        address: u64,
-        row: u32,
-        #[comptime] epilogue: Epilogue,
-    ) {
-        let (dtype, bytes) = comptime![(epilogue.y, epilogue.y.size() as u32)];
-        let exists = has_token && row < self.n;
-        let mut bits = U32x2::empty();
-        if comptime![dtype == DType::F32] {
-            bits.insert(0usize, u32::reinterpret(first));
-            bits.insert(1usize, u32::reinterpret(second));
-        } else {
-            let both = narrow_pair(first, second, dtype);
-            bits.insert(0usize, both);
-            bits.insert(1usize, both >> 16);
-        }
-        if comptime![!epilogue.paired] {
-            store_if::<u64, u32>(exists, address, bits.extract(0usize), bytes);
-            store_if::<u64, u32>(
-                exists && row + 1 < self.n,
-                address + self.y.value_stride,
-                bits.extract(1usize),
-                bytes,
-            );
-        } else if comptime![dtype == DType::F32] {
-            store_if::<u64, U32x2>(exists, address, bits, 8u32);
-        } else {
-            store_if::<u64, u32>(exists, address, bits.extract(0usize), 4u32);
-        }
+/// Writes two values `step` bytes apart, where they exist. If they are `paired`, they make one aligned access.
+#[cube]
+pub fn store_pair<A: Int>(
+    first: f32,
+    second: f32,
+    exists: bool,
+    has_second: bool,
+    address: A,
+    step: A,
+    #[comptime] dtype: DType,
+    #[comptime] paired: bool,
+) {
+    let bytes = comptime![dtype.size() as u32];
+    let mut bits = U32x2::empty();
+    if comptime![dtype == DType::F32] {
+        bits.insert(0usize, u32::reinterpret(first));
+        bits.insert(1usize, u32::reinterpret(second));
+    } else {
+        let both = narrow_pair(first, second, dtype);
+        bits.insert(0usize, both);
+        bits.insert(1usize, both >> 16);
+    }
+    if comptime![!paired] {
+        store_if::<A, u32>(exists, address, bits.extract(0usize), bytes);
+        store_if::<A, u32>(has_second, address + step, bits.extract(1usize), bytes);
+    } else if comptime![dtype == DType::F32] {
+        store_if::<A, U32x2>(exists, address, bits, 8u32);
+    } else {
+        store_if::<A, u32>(exists, address, bits.extract(0usize), 4u32);
     }
 }
 

@@ -123,15 +123,13 @@ impl Call {
         };
         let (staged, m) = (staging.is_some_and(Staging::scales_tokens), product.output.m);
         let job_count = |tokens| if jobs == Jobs::Tiles { m.div_ceil(tokens) } else { product.most_jobs };
-        let map = |box_rows, box_quarters| TensorMap {
-            address: product.input.x.address,
-            rows: if jobs == Jobs::Listed { self.op.m() as u64 } else { m.into() },
-            quarters: self.op.k().div_ceil(QUARTER as usize) as u64,
-            row_pitch_bytes: product.input.x.token_stride,
-            box_rows,
-            box_quarters,
+        let map = |box_rows, box_quarters| {
+            let (x, line) = (product.input.x, TensorMap::LINE_BYTES.into());
+            let rows = if jobs == Jobs::Listed { self.op.m() as u64 } else { m.into() };
+            let quarters = self.op.k().div_ceil(QUARTER as usize) as u64;
+            TensorMap::new(x.address, line, &[(rows, x.token_stride, box_rows), (quarters, line, box_quarters)])
         };
-        let piped = |kernel, pipeline: Pipeline, blocks, tensor_map| {
+        let piped = |kernel, pipeline: Pipeline, blocks, map: Option<TensorMap>| {
             let Pipeline { row_parts, full_parts, band_tiles, weight_stages, activation_stages, flying_stages, .. } =
                 pipeline;
             let product = Product {
@@ -143,7 +141,10 @@ impl Call {
                 flying_stages,
                 ..product
             };
-            vec![Launch { tensor_map, ..Launch::new(kernel, blocks, pipeline.shared_bytes, &product) }]
+            vec![Launch {
+                tensor_maps: Vec::from_iter(map),
+                ..Launch::new(kernel, blocks, pipeline.shared_bytes, &product)
+            }]
         };
         match *plan {
             Plan::Streaming(tile, pipeline) => {

@@ -1,7 +1,7 @@
 //! The quantized product on CUDA: its kernels, their planner, and the launches that carry a plan out.
 
 mod decoder;
-mod epilogue;
+pub(crate) mod epilogue;
 pub(crate) mod exact;
 mod fetcher;
 mod fragment;
@@ -14,7 +14,7 @@ mod planner;
 pub mod raw;
 mod reduction;
 mod rescale;
-mod ring;
+pub(crate) mod ring;
 pub(crate) mod stage;
 pub(crate) mod streaming;
 pub(crate) mod tiled;
@@ -23,6 +23,7 @@ pub use exact::ExactKernel;
 pub use gain::Gain;
 pub use grouped::{Groups, MAX_EXPERTS, Routing};
 pub use launches::{Addresses, Call};
+pub(crate) use planner::REPRODUCIBLE_TOKENS;
 pub use planner::{Gpu, Kernels, Occupancy, Pipeline, Plan, Problem};
 pub(crate) use stage::StageArguments;
 pub use stage::Staging;

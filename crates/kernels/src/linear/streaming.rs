@@ -208,7 +208,7 @@ fn fetch_weights(shared: u32, ring: &Ring, product: &Product, share: &Share, #[c
 #[cube]
 fn fetch_activations(ring: &mut Ring, job: &Job, share: &Share, #[comptime] tile: StreamingTile) {
     if elect() {
-        let map = tensor_map_parameter(NAME);
+        let map = tensor_map_parameter(NAME, 0u32);
         wait_for_previous_kernel();
         for _pass in range_stepped(share.first_strip, share.end_strip, comptime![tile.strips()]) {
             for chunk in range_stepped(share.first_chunk, job.product.chunks, comptime![tile.slices()]) {

@@ -288,7 +288,7 @@ fn fetch_activations(ring: &mut Ring, product: &Product, schedule: &Schedule, #[
     let tile = comptime![kernel.tile];
     let (sharers, boxes) = comptime![(tile.sharers, tile.stage_boxes)];
     let (slices, stages) = comptime![(tile.slice_groups, tile.step_stages())];
-    let map = tensor_map_parameter(NAME);
+    let map = tensor_map_parameter(NAME, 0u32);
     let own_token = CUBE_POS_X % sharers * comptime![tile.tokens / sharers];
     let mask = comptime![(1u32 << sharers) - 1];
     wait_for_previous_kernel();

@@ -249,11 +249,11 @@ impl Context {
     ) -> Result<(), Error> {
         let (function, shape) = (self.function(&launch.kernel)?, launch.kernel.shape());
         let _bound = self.bind()?;
-        let (map, no_metadata) = (launch.tensor_map.map(encode).transpose()?, 0u64);
-        let mut parameters: Vec<*const c_void> = match &map {
-            Some(map) => vec![std::ptr::from_ref(map).cast(), (&raw const no_metadata).cast()],
-            None => buffers[..shape.buffers].iter().map(|address| std::ptr::from_ref(address).cast()).collect(),
-        };
+        let (maps, no_metadata) = (launch.tensor_maps.iter().map(encode).collect::<Result<Vec<_>, _>>()?, 0u64);
+        let mut parameters: Vec<*const c_void> = Vec::new();
+        parameters.extend(maps.iter().map(|map| std::ptr::from_ref(map).cast()));
+        parameters.extend(maps.first().map(|_| (&raw const no_metadata).cast()));
+        parameters.extend(buffers[..shape.buffers].iter().map(|address| std::ptr::from_ref(address).cast()));
         parameters.push(launch.scalars.as_ptr().cast());
         let mut overlap =
             launch_attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
@@ -292,22 +292,19 @@ fn config(
     }
 }
 
-fn encode(map: TensorMap) -> Result<sys::CUtensorMap, Error> {
-    let line = TensorMap::LINE_BYTES;
-    let (shape, box_shape) = ([line.into(), map.rows, map.quarters], [line, map.box_rows, map.box_quarters]);
-    let pitch = [map.row_pitch_bytes, line.into()];
-    // SAFETY: the arrays have the lengths that rank 3 needs, and the address is only recorded.
+fn encode(map: &TensorMap) -> Result<sys::CUtensorMap, Error> {
+    // SAFETY: the arrays have the lengths that the rank needs, and the address is only recorded.
     unsafe {
-        query("describing the activations", |out| {
+        query("describing an operand", |out| {
             sys::cuTensorMapEncodeTiled(
                 out,
                 sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
-                3,
+                map.lengths.len() as u32,
                 map.address as *mut c_void,
-                shape.as_ptr(),
-                pitch.as_ptr(),
-                box_shape.as_ptr(),
-                [1; 3].as_ptr(),
+                map.lengths.as_ptr(),
+                map.strides.as_ptr(),
+                map.box_lengths.as_ptr(),
+                [1; 5].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

@@ -98,7 +98,8 @@ impl Buffer {
         // Taken from the pool during a capture, the memory would exist only while the graph runs.
         let pooled = stream.foreign_capture()?.is_none();
         let _bound = context.bind()?;
-        let (mut address, size) = (0, bytes.max(1));
+        // Packing reads whole words.
+        let (mut address, size) = (0, bytes.max(1).next_multiple_of(4));
         // SAFETY: the pool and the stream are alive.
         let status = unsafe {
             if pooled {

@@ -8,8 +8,6 @@ use crate::linear::planner::REPRODUCIBLE_TOKENS;
 
 /// What a GeForce card has on a multiprocessor. No block takes more on any card.
 const SHARED_BYTES: u32 = 100 << 10;
-/// Shared memory that the driver keeps for each block.
-const RESERVED_BYTES: u32 = 1024;
 const MAX_STAGES: u32 = 8;
 /// With more tokens a product is too long for loading ahead to matter.
 const AHEAD_TOKENS: u32 = 32;
@@ -30,7 +28,7 @@ impl Work {
         for tile in self.tiles(self.quantizes(gpu)) {
             let shape = tile.shape(self.problem.decoder());
             for resident in (1..=2).filter(|resident| resident * shape.threads * shape.registers <= 1 << 16) {
-                let room = (shared_bytes / resident).min(SHARED_BYTES) - RESERVED_BYTES;
+                let room = (shared_bytes / resident).min(SHARED_BYTES) - Gpu::RESERVED_BYTES;
                 for quarters in [1, 2, 4] {
                     if let Some(tile) = self.deepest(Tile { quarters, ..tile }, room) {
                         self.add_grids(&mut plans, tile, resident, gpu);

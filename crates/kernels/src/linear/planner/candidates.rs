@@ -6,9 +6,6 @@ use crate::linear::ring::{BARRIER_BYTES, MAX_STAGES};
 use crate::linear::streaming::CHUNK_BYTES;
 use crate::linear::{StreamingTile, Tile, multistage};
 
-/// Shared memory that the driver keeps for each block.
-const RESERVED_BYTES: u32 = 1024;
-
 // The next four were measured on an H100.
 
 /// The ring of activations that hides L2's latency.
@@ -87,8 +84,8 @@ impl Stages {
     /// A pipeline of one part and no blocks. With `staged` it leaves room for the block that stages activations.
     fn fit(&self, occupancy: Occupancy, staged: bool, gpu: &Gpu) -> Option<Pipeline> {
         let Stages { weight_bytes, activation_bytes, .. } = *self;
-        let staging_bytes = if staged { 2 * RESERVED_BYTES } else { 0 };
-        let shared_bytes = (gpu.shared_bytes - staging_bytes) / occupancy.resident() - RESERVED_BYTES;
+        let staging_bytes = if staged { 2 * Gpu::RESERVED_BYTES } else { 0 };
+        let shared_bytes = (gpu.shared_bytes - staging_bytes) / occupancy.resident() - Gpu::RESERVED_BYTES;
         let (room, loads_ahead) = (shared_bytes.checked_sub(self.fixed_bytes)?, occupancy == Occupancy::Half);
         let left = room.checked_sub(self.wanted_weight_stages(room, loads_ahead) * weight_bytes)?;
         let activation_stages =

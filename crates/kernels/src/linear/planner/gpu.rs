@@ -78,10 +78,17 @@ impl Gpu {
 
 impl Gpu {
     pub const MAX_CLUSTER: usize = 8;
+    /// Shared memory that the driver keeps for each block.
+    pub(crate) const RESERVED_BYTES: u32 = 1024;
 
     /// The same GPU with its choice of kernels narrowed, if it can run them.
     pub fn with_kernels(self, kernels: Kernels) -> Option<Gpu> {
         (kernels != Kernels::Hopper || self.architecture.has_wgmma()).then_some(Gpu { kernels, ..self })
+    }
+
+    /// The most that one block can have.
+    pub(crate) fn block_shared_bytes(&self) -> u32 {
+        self.shared_bytes - Gpu::RESERVED_BYTES
     }
 
     pub(crate) fn runs_hopper_kernels(&self) -> bool {

@@ -12,9 +12,6 @@ use crate::packed::rows::Rows;
 use crate::packed::{CHUNK, STRIP};
 use kukri_ops::WeightView;
 
-/// What the system keeps of a multiprocessor's shared memory for each block.
-const RESERVED_BYTES: u32 = 1024;
-
 // Rough figures for one multiprocessor of an H100, from counts of instructions; none is fitted.
 /// Its share of DRAM's and of L2's bandwidth.
 const WEIGHT_BYTES_PER_CYCLE: f64 = 13.0;
@@ -74,7 +71,7 @@ impl Plan {
 
     /// The blocks that fit on a multiprocessor.
     fn resident(&self, problem: &Problem, gpu: &Gpu) -> u32 {
-        (gpu.shared_bytes / (self.shared_bytes(problem) + RESERVED_BYTES)).min(self.tile.resident(problem.layout))
+        (gpu.shared_bytes / (self.shared_bytes(problem) + Gpu::RESERVED_BYTES)).min(self.tile.resident(problem.layout))
     }
 
     /// An estimate, from the busiest multiprocessor's work and from the latency of one block after another.

@@ -1,0 +1,185 @@
+//! From validated attention and its plan to launches.
+
+use super::halves::LINE_BYTES;
+use super::output::{self, RUN, partial_bytes};
+use super::plan::{Plan, Problem, Tile};
+use super::survey::{self, summary_bytes};
+use super::variant::{Operand, Route, Variant};
+use super::{Arguments, Kernel, Rows};
+use crate::{Launch, TensorMap};
+use kukri_formats::DType;
+use kukri_ops::{Alibi, AttentionOp};
+use std::f32::consts::LOG2_E;
+
+/// Where the buffers behind attention's views start on the device.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Addresses {
+    pub q: u64,
+    pub k: u64,
+    pub v: u64,
+    pub mask: u64,
+    pub sinks: u64,
+    pub key_lengths: u64,
+    pub query_lengths: u64,
+    pub y: u64,
+}
+
+/// Attention with at least one output, on a GPU.
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    pub op: AttentionOp,
+    pub addresses: Addresses,
+}
+
+impl Call {
+    pub fn problem(&self) -> Problem {
+        let (op, addresses) = (&self.op, &self.addresses);
+        let variant = Variant {
+            q: operand(addresses.q, op.q, op.key_size),
+            k: operand(addresses.k, op.k, op.key_size),
+            v: operand(addresses.v, op.v, op.value_size),
+            y: Some(operand(addresses.y, op.y, op.value_size)),
+            mask: op.mask.filter(|_| op.keys > 0).map(|mask| mask.dtype()),
+            sloped_distance: matches!(op.options.alibi, Some(Alibi::Distance(_))),
+            sloped_mask: matches!(op.options.alibi, Some(Alibi::Mask(_))),
+            capped: op.options.soft_cap.is_some(),
+        };
+        let is_mappable = |rows: kukri_ops::Rows| {
+            let mut axes = rows.strides.into_iter().zip([op.kv_batch, op.kv_heads, op.keys]);
+            axes.all(|(stride, len)| len == 1 || (1..TensorMap::MAX_STRIDE).contains(&(stride as u64)))
+        };
+        Problem {
+            variant,
+            caches: (op.batch * op.kv_heads) as u32,
+            group: op.group() as u32,
+            queries: op.queries as u32,
+            keys: op.keys.min(op.reach().iter().sum::<usize>() + 1) as u32,
+            mappable: op.keys > 0 && is_mappable(op.k) && is_mappable(op.v),
+        }
+    }
+
+    /// The scratch that [`Call::launches`] needs. What it holds beforehand does not matter.
+    pub fn scratch_bytes(&self, plan: &Plan) -> usize {
+        let partials = self.partials(plan, 0);
+        self.summaries(plan, self.op.batch as u64 * partials.entry_stride).1 as usize
+    }
+
+    pub fn launches(&self, plan: &Plan, scratch: u64) -> Vec<Launch> {
+        let (problem, arguments, mut launches) = (self.problem(), self.arguments(plan, scratch), Vec::with_capacity(3));
+        let launch = |kernel, blocks, shared_bytes| {
+            Launch::new(crate::Kernel::Attention(kernel), blocks, shared_bytes, &arguments)
+        };
+        if let Some(dtype) = problem.variant.mask {
+            let (keys, rows) = (plan.tile.keys(), arguments.batch * self.surveyed_heads() * arguments.row_tiles);
+            let blocks = rows.saturating_mul(arguments.keys.div_ceil(keys * survey::THREADS / 32));
+            launches.push(launch(Kernel::Survey(dtype, keys), blocks, 0));
+        }
+
+        let (y, items) = (problem.variant.y, problem.caches * plan.splits * arguments.row_tiles);
+        let variant = Variant { y: y.filter(|_| plan.splits == 1), ..problem.variant };
+        let (blocks, shared_bytes) =
+            (plan.blocks.map_or(items, |most| most.min(items)), plan.tile.shared_bytes(variant));
+        launches.push(match plan.tile {
+            Tile::Warps(tile) => launch(Kernel::Warps(tile, variant), blocks, shared_bytes),
+            Tile::Hopper(tile) => {
+                let caches = [(arguments.k, variant.k), (arguments.v, variant.v)];
+                let tensor_maps =
+                    caches.map(|(rows, operand)| self.map(rows, operand, tile.keys, arguments.q.address)).into();
+                Launch { tensor_maps, ..launch(Kernel::Hopper(tile, variant), blocks, shared_bytes) }
+            }
+        });
+
+        if let Some(y) = y.filter(|_| plan.splits > 1) {
+            let threads = problem.caches * problem.group * problem.queries * (y.size / RUN);
+            launches.push(launch(Kernel::Combine(y), threads.div_ceil(output::THREADS), 0));
+        }
+        launches
+    }
+
+    /// A cache that is decoded reads no map, but the kernel still takes one: of one line at an aligned `spare` address.
+    fn map(&self, rows: Rows, operand: Operand, keys: u32, spare: u64) -> TensorMap {
+        let (op, line) = (&self.op, u64::from(LINE_BYTES));
+        if operand.route() != Route::Copied {
+            return TensorMap::new(spare / 16 * 16, line, &[(1, line, 1)]);
+        }
+        // An axis of one has no stride of its own.
+        let axis = |len: usize, stride: u64, in_box| (len as u64, stride.max(16), in_box);
+        let axes = [
+            axis(op.keys, rows.row_stride, keys),
+            axis(op.kv_heads, rows.head_stride, 1),
+            axis(op.kv_batch, rows.entry_stride, 1),
+        ];
+        TensorMap::new(rows.address, operand.row_bytes().into(), &axes)
+    }
+
+    fn partials(&self, plan: &Plan, address: u64) -> Rows {
+        let step = if plan.splits > 1 { partial_bytes(self.op.value_size as u32).into() } else { 0 };
+        let row_stride = step * u64::from(plan.splits);
+        let head_stride = row_stride * self.op.queries as u64;
+        Rows { address, entry_stride: head_stride * self.op.heads as u64, head_stride, row_stride, step }
+    }
+
+    fn surveyed_heads(&self) -> u32 {
+        if self.op.mask.is_some_and(|mask| mask.strides[1] > 0) { self.op.kv_heads as u32 } else { 1 }
+    }
+
+    /// Where the mask's summaries lie from `address` on, and where they end.
+    fn summaries(&self, plan: &Plan, address: u64) -> (Rows, u64) {
+        let (keys, heads) = (plan.tile.keys(), u64::from(self.surveyed_heads()));
+        let step = if self.op.mask.is_some() { summary_bytes(keys).into() } else { 0 };
+        let row_stride = step * (self.op.keys as u64).div_ceil(keys.into());
+        let head_bytes = row_stride * u64::from(self.problem().row_tiles(plan.tile));
+        let (entry_stride, head_stride) = (head_bytes * heads, if heads > 1 { head_bytes } else { 0 });
+        (Rows { address, entry_stride, head_stride, row_stride, step }, address + entry_stride * self.op.batch as u64)
+    }
+
+    fn arguments(&self, plan: &Plan, scratch: u64) -> Arguments {
+        let (op, addresses, problem) = (&self.op, &self.addresses, self.problem());
+        let optional = |buffer, rows: Option<_>| rows.map(|rows| placed(buffer, rows)).unwrap_or_default();
+        let ([before, after], partials) = (op.reach().map(|keys| keys as u32), self.partials(plan, scratch));
+        let (scale, cap) = (op.scale() / problem.variant.k.gain(), op.options.soft_cap);
+        let sink_type = op.sinks.and_then(|sinks| DType::ALL.iter().position(|&dtype| dtype == sinks.dtype()));
+        Arguments {
+            q: placed(addresses.q, op.q),
+            k: placed(addresses.k, op.k),
+            v: placed(addresses.v, op.v),
+            y: placed(addresses.y, op.y),
+            mask: optional(addresses.mask, op.mask),
+            sinks: optional(addresses.sinks, op.sinks),
+            key_lengths: optional(addresses.key_lengths, op.key_lengths),
+            query_lengths: optional(addresses.query_lengths, op.query_lengths),
+            summaries: self.summaries(plan, scratch + op.batch as u64 * partials.entry_stride).0,
+            partials,
+            sink_type: sink_type.unwrap_or(0) as u32,
+            batch: op.batch as u32,
+            sharers: (op.batch / op.kv_batch) as u32,
+            kv_heads: op.kv_heads as u32,
+            group: problem.group,
+            queries: problem.queries,
+            keys: op.keys as u32,
+            before,
+            after,
+            factor: cap.map_or(scale * LOG2_E, |cap| scale / cap),
+            cap: cap.unwrap_or(0.0) * LOG2_E,
+            value_factor: problem.variant.v.gain().recip(),
+            whole_heads: 1 << op.heads.ilog2(),
+            slope_step: op.options.alibi.map_or(0.0, |alibi| alibi.slope_step(op.heads) as f32),
+            tile_rows: plan.tile.rows(),
+            row_tiles: problem.row_tiles(plan.tile),
+            splits: plan.splits,
+            section: plan.section,
+        }
+    }
+}
+
+fn placed(buffer: u64, rows: kukri_ops::Rows) -> Rows {
+    let [entry_stride, head_stride, row_stride] = rows.strides.map(|stride| stride as u64);
+    Rows { address: buffer + rows.offset as u64, entry_stride, head_stride, row_stride, step: rows.step as u64 }
+}
+
+fn operand(buffer: u64, rows: kukri_ops::Rows, size: usize) -> Operand {
+    let unaligned = Operand { format: rows.format, size: size as u32, aligned: false };
+    let mut places = rows.strides.into_iter().chain([buffer as usize + rows.offset]);
+    let has_no_gaps = unaligned.dense().is_some_and(|dtype| dtype.size() == rows.step);
+    Operand { aligned: has_no_gaps && places.all(|place| place.is_multiple_of(16)), ..unaligned }
+}

@@ -1,0 +1,109 @@
+//! Sums up a dense mask, so that a main loop can skip its hidden tiles and need not read its plain ones.
+//!
+//! The summary of a tile of rows and a tile of keys is a word of flags, then a bit for each key that some row sees.
+
+use super::Arguments;
+use super::item::Item;
+use crate::Target;
+use crate::ptx::*;
+use crate::target::widen;
+use cubecl::prelude::*;
+use kukri_formats::DType;
+
+pub const THREADS: u32 = 128;
+
+/// Some row sees some key.
+pub const SEEN: u32 = 1;
+/// Some score is hidden, or has a bias.
+pub const BIASED: u32 = 2;
+/// Some key is hidden from every row.
+pub const HOLED: u32 = 4;
+
+/// Loads that a lane has on their way together.
+const LOADS: u32 = 16;
+
+pub fn summary_bytes(keys: u32) -> u32 {
+    4 * (1 + keys.div_ceil(32))
+}
+
+/// A value of the mask. Past the last key it is that one's.
+#[cube]
+pub fn mask_value(row: u64, key: u32, arguments: &Arguments, #[comptime] dtype: DType) -> f32 {
+    let bytes = comptime![dtype.size() as u32];
+    let address = row + u64::cast_from(min(key, arguments.keys - 1)) * comptime![u64::from(bytes)];
+    widen(load::<u64, u32>(address, bytes), dtype, Target::Cuda)
+}
+
+#[cube]
+pub fn hides(bias: f32) -> bool {
+    u32::reinterpret(bias) == comptime![f32::NEG_INFINITY.to_bits()]
+}
+
+/// A warp for each summary. A mask that all heads share has one for them all.
+#[cube]
+pub fn survey(arguments: &Arguments, #[comptime] dtype: DType, #[comptime] keys: u32) {
+    launch_dependents();
+    wait_for_previous_kernel();
+    let is_shared = arguments.mask.head_stride == 0;
+    let (kv_heads, heads) = (select(is_shared, 1u32, arguments.kv_heads), select(is_shared, 1u32, arguments.group));
+    let blocks = arguments.keys.div_ceil(comptime![keys * THREADS / 32]);
+    let (tile, rows) = (CUBE_POS_X % blocks * comptime![THREADS / 32] + warp_index(), CUBE_POS_X / blocks);
+    let (row_tile, outer) = (rows % arguments.row_tiles, rows / arguments.row_tiles);
+    let item = Item::new(outer / kv_heads, outer % kv_heads, row_tile, 0u32, arguments);
+    if tile * keys < arguments.keys {
+        let summary = arguments.summaries.at(item.entry, item.kv_head, row_tile);
+        summarize(
+            summary + u64::cast_from(tile) * arguments.summaries.step,
+            &item,
+            heads,
+            tile * keys,
+            arguments,
+            dtype,
+            keys,
+        );
+    }
+}
+
+#[cube]
+fn summarize(
+    summary: u64,
+    item: &Item,
+    heads: u32,
+    first_key: u32,
+    arguments: &Arguments,
+    #[comptime] dtype: DType,
+    #[comptime] keys: u32,
+) {
+    let (words, batch) = comptime![(keys.div_ceil(32), LOADS / keys.div_ceil(32))];
+    // A bit for each of the lane's keys.
+    let mut seen = 0u32;
+    let mut biased = 0u32;
+    for head in item.kv_head * heads..(item.kv_head + 1) * heads {
+        for first in range_stepped(item.first_query, item.end_query, batch) {
+            #[unroll]
+            for index in 0..batch {
+                let query = min(first + index, item.end_query - 1);
+                let (row, visible) = (arguments.mask.at(item.entry, head, query), item.visible(query, arguments));
+                #[unroll]
+                for word in 0..words {
+                    let key = first_key + min(lane_index() + comptime![word * 32], comptime![keys - 1]);
+                    let (bias, is_visible) = (mask_value(row, key, arguments, dtype), visible.holds(key));
+                    seen |= u32::cast_from(is_visible && !hides(bias)) << word;
+                    biased |= u32::cast_from(!is_visible || bias != 0.0);
+                }
+            }
+        }
+    }
+    #[unroll]
+    for word in 0..words {
+        let address = summary + comptime![4 + 4 * u64::from(word)];
+        store_if::<u64, u32>(lane_index() == 0, address, ballot((seen >> word) & 1 == 1), 4u32);
+    }
+    let flags = flag(seen != 0, SEEN) | flag(biased != 0, BIASED) | flag(seen != comptime![(1u32 << words) - 1], HOLED);
+    store_if::<u64, u32>(lane_index() == 0, summary, flags, 4u32);
+}
+
+#[cube]
+fn flag(in_this_lane: bool, #[comptime] flag: u32) -> u32 {
+    select(ballot(in_this_lane) != 0, flag, 0u32)
+}

@@ -1,0 +1,111 @@
+//! What attention needs beyond a product: transposed operands, named barriers and a softmax's arithmetic.
+
+use super::{U32x4, accumulator_list, f, l, r, value};
+use cubecl::prelude::*;
+use kukri_formats::DType;
+
+/// The float of the lane whose index differs in `bit`.
+#[cube]
+pub fn exchange(own: f32, #[comptime] bit: u32) -> f32 {
+    let out: f32;
+    gpu_asm!("shfl.sync.bfly.b32 {}, {}, {bit}, 31, -1;", out(_) out, in(_) f(own), options(nomem));
+    f(out)
+}
+
+/// The first lane of the warp in which `condition` holds, or 32.
+#[cube]
+pub fn first_lane(condition: bool) -> u32 {
+    let out: u32;
+    gpu_asm!("{{ .reg .b32 t; brev.b32 t, {votes}; clz.b32 {out}, t; }}", out = out(_) out, votes = in(_) r(ballot(condition)), options(pure, nomem));
+    r(out)
+}
+
+/// A bit for each lane.
+#[cube]
+pub fn ballot(condition: bool) -> u32 {
+    let out: u32;
+    gpu_asm!(
+        "{{ .reg .pred p; setp.ne.b32 p, {vote}, 0; vote.sync.ballot.b32 {out}, p, -1; }}",
+        out = out(_) out, vote = in(_) r(u32::cast_from(condition)), options(nomem)
+    );
+    r(out)
+}
+
+/// Waits at a named barrier, from 1 to 15, until that many warps have come.
+#[cube]
+pub fn sync_named(barrier: u32, #[comptime] warps: u32) {
+    let threads = comptime![warps * 32];
+    gpu_asm!("bar.sync {}, {threads};", in(_) r(barrier));
+}
+
+/// Counts at a named barrier, and goes on.
+#[cube]
+pub fn arrive_named(barrier: u32, #[comptime] warps: u32) {
+    let threads = comptime![warps * 32];
+    gpu_asm!("bar.arrive {}, {threads};", in(_) r(barrier));
+}
+
+/// `2^x` in one instruction. It is not marked pure, so it stays ahead of a wait that it is meant to fill.
+#[cube]
+pub fn exponential(x: f32) -> f32 {
+    let out: f32;
+    gpu_asm!("ex2.approx.ftz.f32 {}, {};", out(_) out, in(_) f(x), options(nomem));
+    f(out)
+}
+
+/// `1 / x` in one instruction, to a unit in the last place.
+#[cube]
+pub fn reciprocal(x: f32) -> f32 {
+    let out: f32;
+    gpu_asm!("rcp.approx.ftz.f32 {}, {};", out(_) out, in(_) f(x), options(pure, nomem));
+    f(out)
+}
+
+/// As [`super::load_matrices`], with each matrix transposed.
+#[cube]
+pub fn load_transposed_matrices(address: u32) -> U32x4 {
+    let out: U32x4;
+    gpu_asm!("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {}, [{}];", out(_) out, in(_) r(address));
+    value::<U32x4>(out)
+}
+
+/// Copies the box of a tensor map of four axes that starts `byte` into a row.
+#[cube]
+pub fn copy_rows(to: u32, map: u64, byte: u32, row: u32, head: u32, entry: u32, barrier: u32) {
+    gpu_asm!(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [{}], [{}, {{{}, {}, {}, {}}}], [{}];",
+        in(_) r(to), in(_) l(map), in(_) r(byte), in(_) r(row), in(_) r(head), in(_) r(entry), in(_) r(barrier)
+    );
+}
+
+#[cube]
+pub fn scale_accumulator(#[comptime] index: u32, factor: f32) {
+    gpu_asm!("mul.f32 acc{index}, acc{index}, {};", in(_) f(factor));
+}
+
+/// Starts `a bᵀ` for 64 rows, 16 columns and `width` rows of `b`, into the accumulators from `first` on.
+#[cube]
+pub fn wgmma_shared(
+    a: u64,
+    b: u64,
+    #[comptime] first: u32,
+    #[comptime] width: u32,
+    #[comptime] adds: bool,
+    #[comptime] half: DType,
+) {
+    let (list, keep) = comptime![(accumulator_list(first, width / 2), u32::from(adds))];
+    gpu_asm!(
+        "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{half}.{half} {{{list}}}, {}, {}, {keep}, 1, 1, 0, 0;",
+        in(_) l(a), in(_) l(b)
+    );
+}
+
+/// Starts to add `a b` for 64 rows, 16 rows of `b` and `width` columns to the first accumulators.
+#[cube]
+pub fn wgmma_transposed(a: U32x4, b: u64, #[comptime] width: u32, #[comptime] half: DType) {
+    let list = comptime![accumulator_list(0, width / 2)];
+    gpu_asm!(
+        "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{half}.{half} {{{list}}}, {}, {}, 1, 1, 1, 1;",
+        in(_) value::<U32x4>(a), in(_) l(b)
+    );
+}
