@@ -9,32 +9,37 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from dataclasses import asdict, fields, replace
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 from pathlib import Path
 
+import layers
+from layer_report import Reading
+from layer_suites import ATTENTION_PEERS, LAYER_SUITES
 from report import Row, markdown
-from sides import HERE, Kukri, Reply, Worker, jobs, peer_command, peer_env
+from sides import (
+    HERE,
+    Kukri,
+    Reply,
+    Worker,
+    jobs,
+    judged,
+    log,
+    peer_command,
+    peer_env,
+    run_side_by_side,
+)
 from suites import ALL_TYPES, PEER_TYPES, SUITES, Suite, Weight, grid
 
-# Catches a peer's wrong result, not a coarse one: ggml's int8 activations alone cost about 1e-2.
-MAX_ERROR = 3e-2
 # Starting CUDA is slow, so a process times many cells, though few enough to lose in a crash.
 TIMED_CELLS = 120
 COMPILED_CELLS = 30
-START = time.monotonic()
-
-
-def log(message: str) -> None:
-    print(f"[{time.monotonic() - START:5.1f} s] {message}", file=sys.stderr, flush=True)
 
 
 def chosen_suites(args: argparse.Namespace) -> Iterator[Suite]:
     """The suites as the flags narrow them. Experts keep their shapes, so --shapes only selects."""
-    for suite in (SUITES[name] for name in args.suites):
+    for suite in (SUITES[name] for name in args.suites if name in SUITES):
         weights = [weight for weight in suite.weights if weight.type in args.types]
         if args.shapes and any(weight.experts > 1 for weight in weights):
             weights = [weight for weight in weights if (weight.n, weight.k) in args.shapes]
@@ -61,29 +66,8 @@ def compilations(suites: Sequence[Suite], args: argparse.Namespace) -> Iterator[
             yield [str(args.kukri), *job.arguments(), "--compile-only"]
 
 
-def run_side_by_side(commands: Sequence[Sequence[str]], timeout: float) -> None:
-    """A failure here recurs, and is reported, when timing."""
-    deadline = time.monotonic() + timeout
-    # The processes fill the cores already, and each thread holds memory on the GPU.
-    env = os.environ | {"RAYON_NUM_THREADS": "4"} if len(commands) > 4 else None
-
-    def run(command: Sequence[str]) -> None:
-        if (left := deadline - time.monotonic()) > 0:
-            with suppress(subprocess.TimeoutExpired):
-                subprocess.run(command, capture_output=True, timeout=left, env=env)
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(run, commands))
-
-
 def to_row(suite: Suite, side: str, weight: Weight, reply: Reply) -> Row:
-    known = {field.name: reply[field.name] for field in fields(Row) if field.name in reply}
-    row = Row(suite.name, side, **known | weight._asdict())
-    # Kukri judges its own rows, by far tighter bounds.
-    passed = reply.get("passed", row.error is not None and row.error <= MAX_ERROR)
-    if not (row.failure or passed):
-        row.failure, row.error = f"wrong result, error {row.error}", None
-    return row
+    return Row(suite.name, side, **judged(reply, Row) | weight._asdict())
 
 
 def run(suites: Sequence[Suite], args: argparse.Namespace, record: Callable[[Row], None]) -> None:
@@ -100,7 +84,7 @@ def run(suites: Sequence[Suite], args: argparse.Namespace, record: Callable[[Row
             except OSError as error:
                 for suite, weight in ((s, w) for s, w in cases if peer in s.rivals(w)):
                     record(to_row(suite, peer, weight, {"failure": f"{error}; run prepare.py"}))
-        if not args.cached:
+        if suites and not args.cached:
             log("compiling kernels")
             run_side_by_side(list(compilations(suites, args)), args.timeout)
         for worker in workers.values():
@@ -116,7 +100,6 @@ def run(suites: Sequence[Suite], args: argparse.Namespace, record: Callable[[Row
                 for weight in job.weights:
                     for reply in workers[peer].measure(suite.request(weight)):
                         record(to_row(suite, peer, weight, reply))
-    log("done")
 
 
 def gpu_name() -> str:
@@ -155,8 +138,9 @@ def parse_args() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--kukri", type=Path, default=HERE.parent / "target/release/kukri", help="Kukri's binary")
-    add("--suites", type=names(list(SUITES)), default=",".join(SUITES), help="suites to run")
-    add("--peers", type=names(list(PEER_TYPES)), default=",".join(PEER_TYPES), help="peers to run")
+    suites, peers = [*SUITES, *LAYER_SUITES], list(dict.fromkeys([*PEER_TYPES, *ATTENTION_PEERS]))
+    add("--suites", type=names(suites), default=",".join(suites), help="suites to run")
+    add("--peers", type=names(peers), default=",".join(peers), help="peers to run")
     add("--types", type=names(ALL_TYPES), default=",".join(ALL_TYPES), help="weight types to keep")
     add("--shapes", type=shapes, help="NxK pairs, in place of each suite's")
     add("--m", type=sizes, help="token counts, in place of each suite's")
@@ -171,8 +155,9 @@ def parse_args() -> argparse.Namespace:
         parser.error(f"no program at {args.kukri}: run `cargo build --release` or pass --kukri")
     if not args.json.parent.is_dir():
         parser.error(f"--json: no folder {args.json.parent}")
+    args.layer_suites = [LAYER_SUITES[name] for name in args.suites if name in LAYER_SUITES]
     args.suites = list(chosen_suites(args))
-    if not args.suites:
+    if not (args.suites or args.layer_suites):
         parser.error("no suite has those --types, --shapes and --peers: leave one of them out")
     return args
 
@@ -181,14 +166,20 @@ def main() -> int:
     args = parse_args()
     gpu = gpu_name()
     rows: list[Row] = []
-    lines: list[str] = []
+    readings: list[Reading] = []
+    lines: dict[str, list[str]] = {"rows": [], "readings": []}
 
-    def record(row: Row) -> None:
-        rows.append(row)
-        lines.append(json.dumps({k: v for k, v in asdict(row).items() if v is not None}))
+    def record(row: Row | Reading) -> None:
+        if isinstance(row, Row):
+            rows.append(row)
+        else:
+            readings.append(row)
+        line = json.dumps({k: v for k, v in asdict(row).items() if v is not None})
+        lines["rows" if isinstance(row, Row) else "readings"].append(line)
+        lists = (f'"{name}": [\n' + ",\n".join(items) + "\n]" for name, items in lines.items())
         # Replaced whole, so that the file is valid wherever the run is cut off.
         draft = args.json.with_name(args.json.name + ".tmp")
-        draft.write_text(f'{{"gpu": {json.dumps(gpu)}, "rows": [\n' + ",\n".join(lines) + "\n]}\n")
+        draft.write_text(f'{{"gpu": {json.dumps(gpu)}, {", ".join(lists)}}}\n')
         draft.replace(args.json)
         if row.failure:
             log(f"{row.side} failed: {row.failure}")
@@ -196,11 +187,13 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         run(args.suites, args, record)
+        layers.run(args.layer_suites, args, record)
+        log("done")
     except KeyboardInterrupt:
         return 130
     finally:
-        print(markdown(gpu, rows))
-    return int(any(row.failure for row in rows))
+        print(markdown(gpu, rows, readings))
+    return int(any(row.failure for row in rows) or any(reading.failure for reading in readings))
 
 
 if __name__ == "__main__":

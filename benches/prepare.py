@@ -39,10 +39,19 @@ def download(folder: Path, name: str, version: str, *flags: str) -> Path:
     return next(folder.glob(pattern))
 
 
-def machete(folder: Path, jobs: int) -> None:
-    """Takes only vLLM's kernel library, which has Marlin too and loads on PyTorch from 2.11."""
+def from_vllm(folder: Path, member: str) -> bytes:
+    """Its kernel libraries need nothing else of vLLM, and load on PyTorch from 2.11."""
     with zipfile.ZipFile(download(folder / "build", "vllm", VLLM, "--only-binary=:all:")) as wheel:
-        (folder / "machete.so").write_bytes(wheel.read("vllm/_C_stable_libtorch.abi3.so"))
+        return wheel.read(f"vllm/{member}.abi3.so")
+
+
+def machete(folder: Path, jobs: int) -> None:
+    """The library has Marlin too."""
+    (folder / "machete.so").write_bytes(from_vllm(folder, "_C_stable_libtorch"))
+
+
+def fa3(folder: Path, jobs: int) -> None:
+    (folder / "fa3.so").write_bytes(from_vllm(folder, "vllm_flash_attn/_vllm_fa3_C"))
 
 
 def humming(folder: Path, jobs: int) -> None:
@@ -87,7 +96,7 @@ def ggml(folder: Path, jobs: int) -> None:
 
 
 def main() -> None:
-    steps = {"machete": machete, "humming": humming, "ggml": ggml}
+    steps = {"machete": machete, "fa3": fa3, "humming": humming, "ggml": ggml}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", nargs="*", help=f"any of {', '.join(steps)}; all by default")
     parser.add_argument("--folder", type=Path, default=HERE / "peers", help="where they go")

@@ -9,7 +9,9 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
+from layer_report import Reading, layer_sections
 from suites import PACKING_FLOOR_GB_PER_S, PEER_TYPES, SUITES, Suite, Target
+from tables import Times, ratio, speedup, table
 
 NAMES = {peer: peer.title() for peer in PEER_TYPES} | {"cublas": "cuBLAS", "ggml": "ggml"}
 
@@ -42,25 +44,7 @@ class Cell(NamedTuple):
     m: int
 
 
-# Microseconds by peer, and Kukri's by launch.
-Times = dict[str, float]
 Cells = dict[Cell, Times]
-
-
-def speedup(times: Times, peers: Sequence[str], launch: str) -> float | None:
-    """The fastest peer's time over Kukri's. A missing peer would flatter it, so none may be."""
-    if not peers or any(side not in times for side in [launch, *peers]):
-        return None
-    return min(times[peer] for peer in peers) / times[launch]
-
-
-def ratio(value: float | None) -> str:
-    return f"{value:.2f}x" if value else "-"
-
-
-def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    rule = ["---"] * len(header)
-    return "\n".join(f"| {' | '.join(line)} |" for line in [header, rule, *lines])
 
 
 def measured(cells: Cells, peers: Iterable[str]) -> list[str]:
@@ -162,9 +146,9 @@ def section(suite: Suite, cells: Cells, rows: Sequence[Row]) -> Iterator[str]:
             yield details(suite, {c: t for c, t in cells.items() if c.type == name})
 
 
-def markdown(gpu: str, rows: Sequence[Row]) -> str:
+def markdown(gpu: str, rows: Sequence[Row], readings: Sequence[Reading]) -> str:
     """The summary comes last, where a terminal or a log's tail shows it."""
-    parts, summary = [f"# Quantized matmul on {gpu}"], []
+    parts, summary = [f"# Kukri on {gpu}"], []
     for suite in SUITES.values():
         good = [row for row in rows if row.suite == suite.name and not row.failure]
         cells: Cells = defaultdict(dict)
@@ -176,6 +160,7 @@ def markdown(gpu: str, rows: Sequence[Row]) -> str:
         if good:
             parts += section(suite, cells, good)
         summary += [line for target in suite.targets if (line := summarize(suite, target, cells))]
+    parts += layer_sections(readings)
     if summary:
         header = ["Suite", "Against", "Cells", "Speedup", "Plain launch", "Worst cell"]
         parts += ["## Geometric means", table([*header, "Floor", "Goal"], summary)]
@@ -185,6 +170,9 @@ def markdown(gpu: str, rows: Sequence[Row]) -> str:
         if row.failure:
             where = f"{row.type} {row.n} x {row.k}" + (f" at M = {row.m}" if row.m else "")
             failures[f"{row.suite}, {row.side}", row.failure].append(where)
+    for reading in readings:
+        if reading.failure:
+            failures[f"{reading.suite}, {reading.side}", reading.failure].append(reading.cell)
     if failures:
         lines = (f"- {side} ({'; '.join(at)}): {why}" for (side, why), at in failures.items())
         parts += ["## Failures", "\n".join(lines)]
@@ -195,7 +183,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     results = json.loads(parser.parse_args().results.read_text())
-    print(markdown(results["gpu"], [Row(**{"suite": "core", **row}) for row in results["rows"]]))
+    rows = [Row(**{"suite": "core", **row}) for row in results["rows"]]
+    print(markdown(results["gpu"], rows, [Reading(**r) for r in results.get("readings", [])]))
 
 
 if __name__ == "__main__":

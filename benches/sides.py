@@ -1,7 +1,8 @@
 """The processes that are timed: Kukri's command, and a worker for each peer.
 
 A worker prints `ready`, then answers every line `TYPE MILLISECONDS N K EXPERTS USED M...` with one
-JSON object per M, or {"failure": reason}, followed by `ready`.
+JSON object per M, or {"failure": reason}, followed by `ready`. For attention a line is
+`DTYPE CACHE MILLISECONDS HEADS KV_HEADS SIZE QUERIES KEYS`, and has one answer.
 """
 
 import json
@@ -9,9 +10,11 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -19,8 +22,40 @@ from typing import Any
 from suites import DENSE_TYPES, Suite, Weight
 
 HERE = Path(__file__).resolve().parent
+# Catches a peer's wrong result, not a coarse one: ggml's int8 activations alone cost about 1e-2.
+MAX_ERROR = 3e-2
+START = time.monotonic()
 
 Reply = dict[str, Any]
+
+
+def log(message: str) -> None:
+    print(f"[{time.monotonic() - START:5.1f} s] {message}", file=sys.stderr, flush=True)
+
+
+def run_side_by_side(commands: Sequence[Sequence[str]], timeout: float) -> None:
+    """A failure here recurs, and is reported, when timing."""
+    deadline = time.monotonic() + timeout
+    # The processes fill the cores already, and each thread holds memory on the GPU.
+    env = os.environ | {"RAYON_NUM_THREADS": "4"} if len(commands) > 4 else None
+
+    def run(command: Sequence[str]) -> None:
+        if (left := deadline - time.monotonic()) > 0:
+            with suppress(subprocess.TimeoutExpired):
+                subprocess.run(command, capture_output=True, timeout=left, env=env)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(run, commands))
+
+
+def judged(reply: Reply, record: type[Any]) -> Reply:
+    """The fields of a reply that a dataclass has, with a failure if its result is wrong."""
+    known = {field.name: reply[field.name] for field in fields(record) if field.name in reply}
+    error = reply.get("error")
+    # Kukri judges its own rows, by far tighter bounds.
+    if reply.get("failure") or reply.get("passed", error is not None and error <= MAX_ERROR):
+        return known
+    return known | {"failure": f"wrong result, error {error}", "error": None}
 
 
 def activations(weight: Weight) -> str:
@@ -70,7 +105,7 @@ class Kukri:
     def measure(self, job: Job, retries: int = 2) -> Iterator[tuple[Weight, Reply]]:
         """Kukri stops at a type that cannot run, so the types after it get a new process."""
         try:
-            replies, failure = self.call(job)
+            replies, failure = self.call(job.arguments())
         except subprocess.TimeoutExpired:
             replies, failure, retries = [], f"no answer in {self.timeout:g} s", 0
         unfinished = []
@@ -86,9 +121,9 @@ class Kukri:
         if rest:
             yield from self.measure(replace(job, weights=rest), retries - 1)
 
-    def call(self, job: Job) -> tuple[list[Reply], str]:
+    def call(self, arguments: Sequence[str]) -> tuple[list[Reply], str]:
         """The rows, and what to say of any that are missing."""
-        command = [str(self.binary), *job.arguments()]
+        command = [str(self.binary), *arguments]
         done = subprocess.run(command, capture_output=True, text=True, timeout=self.timeout)
         sys.stderr.write(done.stderr)
         replies = []

@@ -27,6 +27,8 @@ COLD_BYTES = 300e6  # six times an H100's L2
 TRIAL_MS = 4.0
 UINT4B8 = 1125899907892224  # vllm.scalar_type.scalar_types.uint4b8.id
 
+Reply = Callable[[str], None]
+
 
 @dataclass
 class Kernel:
@@ -205,13 +207,37 @@ class Product:
         return {"m": m, "microseconds": microseconds, "error": error, "schedule": best}
 
 
-def serve(peer: str, request: str, reply: Callable[[str], None]) -> None:
+def serve(peer: str, request: str, reply: Reply) -> None:
     name, *numbers = request.split()
     cell_ms, n, k, _, _, *ms = map(int, numbers)
     product = Product(peer, name, n, k, ms)
     for m in ms:
         reply(json.dumps(product.measure(m, cell_ms)))
         torch.cuda.empty_cache()  # each graph leaves a memory pool behind
+
+
+def start() -> Reply:
+    """Prepares PyTorch, and returns the way to answer."""
+    # Whatever the libraries print goes to stderr, clear of the protocol.
+    reply = partial(print, file=os.fdopen(os.dup(1), "w"), flush=True)
+    os.dup2(2, 1)
+
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    torch.cuda.init()
+    return reply
+
+
+def answer(serve: Callable[[str, Reply], None], reply: Reply) -> None:
+    reply("ready")
+    for request in sys.stdin:
+        try:
+            serve(request, reply)
+        except Exception as error:
+            traceback.print_exc()
+            reply(json.dumps({"failure": f"{type(error).__name__}: {error}".splitlines()[0]}))
+        torch.cuda.empty_cache()
+        reply("ready")
 
 
 def main() -> None:
@@ -221,13 +247,7 @@ def main() -> None:
     parser.add_argument("--compile", metavar="REQUEST", help="fill the JIT cache and exit")
     args = parser.parse_args()
 
-    # Whatever the libraries print goes to stderr, clear of the protocol.
-    reply = partial(print, file=os.fdopen(os.dup(1), "w"), flush=True)
-    os.dup2(2, 1)
-
-    torch.manual_seed(0)
-    torch.set_grad_enabled(False)
-    torch.cuda.init()
+    reply = start()
     if args.peer in ("machete", "marlin"):
         torch.ops.load_library(str(args.folder / "machete.so"))
     elif args.peer == "humming":
@@ -243,15 +263,7 @@ def main() -> None:
         torch.cuda.synchronize()
         return
 
-    reply("ready")
-    for request in sys.stdin:
-        try:
-            serve(args.peer, request, reply)
-        except Exception as error:
-            traceback.print_exc()
-            reply(json.dumps({"failure": f"{type(error).__name__}: {error}".splitlines()[0]}))
-        torch.cuda.empty_cache()
-        reply("ready")
+    answer(partial(serve, args.peer), reply)
 
 
 if __name__ == "__main__":

@@ -1,78 +1,20 @@
 // ggml_matmul BACKEND.so: times ggml's MUL_MAT and MUL_MAT_ID on f32 activations, their
 // quantization included. Speaks the worker protocol of ../sides.py.
 #include "inputs.h"
-
-#include "ggml-alloc.h"
-#include "ggml-backend.h"
-#include "ggml-cpp.h"
-#include "ggml.h"
-
-#include <dlfcn.h>
-#include <strings.h>
+#include "worker.h"
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
-#include <iostream>
 #include <set>
 #include <sstream>
 #include <stdexcept>
 #include <string>
-#include <thread>
 #include <vector>
 
 namespace {
 
-constexpr double COLD_BYTES = 300e6; // six times an H100's L2
-constexpr int MAX_CALLS = 512;
 // Rows repeat, so that the reference is quick, with a period that no tile size divides.
 constexpr int64_t PERIOD = 61;
-
-ggml_backend_ptr load_backend(const char *path) {
-    dlopen("libcuda.so.1", RTLD_NOW | RTLD_GLOBAL);
-    // ggml's own loader binds eagerly, and this build leaves the other operations undefined.
-    void *library = dlopen(path, RTLD_LAZY);
-    void *init = library ? dlsym(library, "ggml_backend_init") : nullptr;
-    if (!init) throw std::runtime_error(dlerror());
-    ggml_backend_reg_t reg = reinterpret_cast<ggml_backend_reg_t (*)()>(init)();
-    if (ggml_backend_reg_dev_count(reg) == 0) throw std::runtime_error("ggml found no GPU");
-    return ggml_backend_ptr(ggml_backend_dev_init(ggml_backend_reg_dev_get(reg, 0), nullptr));
-}
-
-ggml_type parse_type(const std::string &name) {
-    for (int id = 0; id < GGML_TYPE_COUNT; id++) {
-        const ggml_type_traits *traits = ggml_get_type_traits(ggml_type(id));
-        const bool is_weight = traits->is_quantized && traits->to_float;
-        if (is_weight && strcasecmp(traits->type_name, name.c_str()) == 0) return ggml_type(id);
-    }
-    throw std::runtime_error("unknown type " + name);
-}
-
-int copies_to_stay_cold(double bytes) {
-    return std::clamp<double>(std::ceil(COLD_BYTES / bytes), 2, MAX_CALLS);
-}
-
-template <class T> void tile(ggml_tensor *tensor, const std::vector<T> &pattern) {
-    const size_t size = ggml_nbytes(tensor), step = pattern.size() * sizeof(T);
-    for (size_t at = 0; at < size; at += step)
-        ggml_backend_tensor_set(tensor, pattern.data(), at, std::min(step, size - at));
-}
-
-// Tensor descriptions and their device memory.
-struct Arena {
-    ggml_context_ptr context;
-    ggml_backend_buffer_ptr buffer;
-
-    explicit Arena(size_t nodes)
-        : context(ggml_init({(2 * nodes + 1) * ggml_tensor_overhead() +
-                                 ggml_graph_overhead_custom(3 * nodes, false),
-                             nullptr, true})) {}
-
-    void allocate(ggml_backend_t backend) {
-        buffer.reset(ggml_backend_alloc_ctx_tensors(context.get(), backend));
-        if (!buffer) throw std::runtime_error("out of GPU memory");
-    }
-};
 
 // A stack of `experts` matrices, of which each token uses `used`. A plain matrix is one of one.
 struct Shape {
@@ -102,12 +44,7 @@ class Product {
         std::vector<int32_t> ids = random_ids(m, experts, used);
         const double bytes = matrix_bytes * std::set(ids.begin(), ids.end()).size();
         const double guess_us = 3 + std::max(bytes / 3e6, 2. * m * used * n * k / 2e8);
-        // Where a round over the copies is slow, arithmetic binds and part of a round will do.
-        const double affordable = cell_us / 4 / guess_us;
-        const int copies = std::clamp<double>(affordable, 1, copies_to_stay_cold(bytes));
-        // Whole rounds, for a millisecond or more, hide the graph's launch.
-        const double wanted = std::min<double>(MAX_CALLS, std::min(3000., cell_us / 8) / guess_us);
-        const int calls = std::max(1, int(wanted) / copies) * copies;
+        const auto [copies, calls] = plan_rounds(bytes, guess_us, cell_us);
 
         Arena scratch(calls);
         ggml_cgraph *graph = ggml_new_graph_custom(scratch.context.get(), 3 * calls, false);
@@ -121,18 +58,8 @@ class Product {
             tile(ggml_graph_node(graph, i)->src[2], ids);
         }
 
-        replay(graph, 2); // ggml captures its CUDA graph on the second call
-        const int replays = std::max(1., std::round(cell_us / 3 / replay(graph, 1)));
-        // Earlier work must not leave the card at its power limit.
-        if (m >= 64) std::this_thread::sleep_for(std::chrono::microseconds(int64_t(2.5 * cell_us)));
-        double us[3];
-        for (double &sample : us) sample = replay(graph, replays) / calls;
-        std::sort(us, us + 3);
-
-        const double error = check(ggml_graph_node(graph, -1), ids);
-        std::printf("{\"m\": %ld, \"microseconds\": %.3f, \"error\": %.3g}\n", m, us[1],
-                    std::isfinite(error) ? error : 1e30);
-        std::fflush(stdout);
+        const double us = time_graph(backend, graph, cell_us, m) / calls;
+        reply(m, us, check(ggml_graph_node(graph, -1), ids));
     }
 
   private:
@@ -151,16 +78,6 @@ class Product {
             ggml_build_forward_expand(graph, y);
         }
         return x;
-    }
-
-    // Mean microseconds of `count` replays queued back to back.
-    double replay(ggml_cgraph *graph, int count) {
-        const int64_t start = ggml_time_us();
-        for (int i = 0; i < count; i++)
-            if (ggml_backend_graph_compute_async(backend, graph) != GGML_STATUS_SUCCESS)
-                throw std::runtime_error("the graph failed");
-        ggml_backend_synchronize(backend);
-        return double(ggml_time_us() - start) / count;
     }
 
     // Relative error of the first and last rows of `y`, which has a row for each of `ids`.
@@ -208,25 +125,4 @@ void serve(ggml_backend_t backend, const std::string &line) {
 
 } // namespace
 
-int main(int argc, char **argv) try {
-    if (argc != 2) throw std::runtime_error("usage: ggml_matmul BACKEND.so");
-    ggml_time_init();
-    ggml_log_set(
-        [](ggml_log_level level, const char *text, void *) {
-            if (level == GGML_LOG_LEVEL_ERROR) std::fputs(text, stderr);
-        },
-        nullptr);
-    const ggml_backend_ptr backend = load_backend(argv[1]);
-    std::cout << "ready" << std::endl;
-    for (std::string line; std::getline(std::cin, line);) {
-        try {
-            serve(backend.get(), line);
-        } catch (const std::runtime_error &error) {
-            std::cout << "{\"failure\": \"" << error.what() << "\"}\n";
-        }
-        std::cout << "ready" << std::endl;
-    }
-} catch (const std::exception &error) {
-    std::cerr << error.what() << "\n";
-    return 1;
-}
+int main(int argc, char **argv) { return work(argc, argv, serve); }
