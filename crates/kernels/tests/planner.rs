@@ -39,7 +39,15 @@ fn problems(m: impl Strategy<Value = u32>) -> impl Strategy<Value = Problem> {
     let formats = prop::sample::select(Format::all().collect::<Vec<_>>());
     (formats, prop::sample::select(&DType::ALL[..]), m, extent(18), extent(10)).prop_map(|(format, x, m, n, blocks)| {
         let k = blocks * format.description().block_len;
-        Problem { layout: Layout::new(format), x, m, n, k, precision: Precision::Fast }
+        Problem {
+            layout: Layout::new(format),
+            even_scales: (n / 2).is_multiple_of(2),
+            x,
+            m,
+            n,
+            k,
+            precision: Precision::Fast,
+        }
     })
 }
 
@@ -125,7 +133,15 @@ proptest! {
 fn the_largest_extents_have_a_plan() {
     let most = MAX_EXTENT as u32;
     for (m, n, k) in [(1, most, 256), (16, 1, most), (most, 1, 256), (17, most, 256), (300, 16, most)] {
-        let problem = Problem { layout: Layout::new(Format::Q8_0), x: DType::F16, m, n, k, precision: Precision::Fast };
+        let problem = Problem {
+            layout: Layout::new(Format::Q8_0),
+            even_scales: true,
+            x: DType::F16,
+            m,
+            n,
+            k,
+            precision: Precision::Fast,
+        };
         assert!(parts(problem.plan(&Gpu::H100)).0.blocks > 0);
         for gpu in CARDS {
             let launches = Call::plain(&problem, problem.x).launches(&problem.plan(&gpu), 0);
@@ -137,8 +153,15 @@ fn the_largest_extents_have_a_plan() {
 #[test]
 fn only_geforce_cards_quantize_and_only_long_prompts() {
     let quantizing = |format, m| {
-        let problem =
-            Problem { layout: Layout::new(format), x: DType::F32, m, n: 4096, k: 4096, precision: Precision::Fast };
+        let problem = Problem {
+            layout: Layout::new(format),
+            even_scales: true,
+            x: DType::F32,
+            m,
+            n: 4096,
+            k: 4096,
+            precision: Precision::Fast,
+        };
         CARDS.map(|gpu| multistage(problem.plan(&gpu)).tile.int8)
     };
     assert_eq!(quantizing(Format::Q4_K, 512), [false, true, true, false, true]);

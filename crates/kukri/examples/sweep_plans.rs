@@ -54,8 +54,15 @@ impl Sweep {
         });
         let gpu = device.gpu()?;
         let cell = |m: &str| {
-            let problem =
-                Problem { layout, x: dtype, m: m.parse()?, n: n.parse()?, k: k.parse()?, precision: Precision::Fast };
+            let problem = Problem {
+                layout,
+                even_scales: true,
+                x: dtype,
+                m: m.parse()?,
+                n: n.parse()?,
+                k: k.parse()?,
+                precision: Precision::Fast,
+            };
             let (chosen, estimate) = (problem.plan(&gpu), |plan: &Plan| problem.estimate(plan, &gpu));
             let mut others = problem.candidates(&gpu);
             others.retain(|plan| *plan != chosen && estimate(plan) <= slack * estimate(&chosen));

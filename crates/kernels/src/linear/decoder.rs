@@ -1,7 +1,7 @@
 //! The constants and the costs of turning one format into one half-precision type. `fragment` has the code.
 
 use crate::packed::{Layout, Order};
-use kukri_formats::description::Meaning;
+use kukri_formats::description::{Factor, FloatKind, Meaning};
 use kukri_formats::{DType, Format};
 
 /// How one format becomes one half-precision type.
@@ -9,6 +9,18 @@ use kukri_formats::{DType, Format};
 pub struct Decoder {
     pub layout: Layout,
     pub half: DType,
+    steps: Steps,
+}
+
+/// How a masked code becomes a weight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Steps {
+    /// One multiply-add centres it and another scales it.
+    Two,
+    /// One does both to the code as a subnormal. That is exact only if the scale times the centre is.
+    One,
+    /// One does both to a level in the mantissa of 1.0, which is exact for scales of few bits.
+    OneOverUnity,
 }
 
 impl Layout {
@@ -18,13 +30,29 @@ impl Layout {
     }
 }
 
-/// In a single step a scale is stored 2⁸⁰ times larger, so that its product with a subnormal is normal.
-const SINGLE_STEP_BOOST: i32 = 80;
+/// In a single step a bf16 scale is stored 2⁸⁰ times larger, so that its product with a subnormal is normal.
+const BF16_BOOST: i32 = 80;
+/// The high byte of 1.0 as an f16, for [`Steps::OneOverUnity`].
+pub(super) const UNITY_BYTES: u32 = 0x3c3c_3c3c;
 
 impl Decoder {
-    /// For activations of type `x`; f32 is staged as f16.
-    pub fn new(layout: Layout, x: DType) -> Decoder {
-        Decoder { layout, half: if x == DType::Bf16 { DType::Bf16 } else { DType::F16 } }
+    /// For activations of type `x`; f32 is staged as f16. f16 has the range for one step only with `even_scales`.
+    pub fn new(layout: Layout, x: DType, even_scales: bool) -> Decoder {
+        let (description, half) = (layout.description(), if x == DType::Bf16 { DType::Bf16 } else { DType::F16 });
+        let two_steps = Decoder { layout, half, steps: Steps::Two };
+        let is_plain = !description.is_asymmetric() && !layout.is_nudged();
+        let is_exact = two_steps.is_signed() || (is_plain && (two_steps.centre() as u32).is_power_of_two());
+        let is_short = |scale: Factor| scale.multiplier.is_none() && !matches!(scale.float.kind, FloatKind::Ieee(_));
+        let steps = match description.meaning {
+            Meaning::Levels(_) if half == DType::F16 && description.scale.is_some_and(is_short) => Steps::OneOverUnity,
+            _ if is_exact && (half == DType::Bf16 || even_scales) => Steps::One,
+            _ => Steps::Two,
+        };
+        Decoder { steps, ..two_steps }
+    }
+
+    pub(super) fn steps(self) -> Steps {
+        self.steps
     }
 
     /// The registers that last for a tile.
@@ -41,7 +69,7 @@ impl Decoder {
 
     /// About how many instructions a warp takes to decode a tile, or as long a wait for shared memory.
     pub fn instructions(self) -> u32 {
-        let (description, arithmetic) = (self.layout.description(), if self.is_single_step() { 4 } else { 8 });
+        let (description, arithmetic) = (self.layout.description(), if self.steps == Steps::Two { 8 } else { 4 });
         let per_fragment = match description.meaning {
             Meaning::Integer => self.layout.planes().len() as u32 * if self.lift(1) > 0 { 5 } else { 6 } + arithmetic,
             Meaning::Levels(_) => 13 + arithmetic,
@@ -56,7 +84,11 @@ impl Decoder {
 
     /// The sums come out 2 to this power too small, apart from the gain.
     pub(super) fn lost_exponent(self) -> i32 {
-        if self.is_single_step() { -self.subnormal_exponent() - SINGLE_STEP_BOOST } else { 0 }
+        match self.steps {
+            Steps::Two => 0,
+            Steps::One => -self.subnormal_exponent() - self.single_step_boost(),
+            Steps::OneOverUnity => 1,
+        }
     }
 
     pub(super) fn is_dense(self) -> bool {
@@ -124,10 +156,9 @@ impl Decoder {
         }
     }
 
-    /// One step is exact only if the scale times the centre is.
-    pub(super) fn is_single_step(self) -> bool {
-        let plain = !self.layout.description().is_asymmetric() && !self.layout.is_nudged();
-        self.half == DType::Bf16 && (self.is_signed() || (plain && (self.centre() as u32).is_power_of_two()))
+    /// The exponent of [`Decoder::scale_boost`]. f16 has room for no more than two steps take.
+    fn single_step_boost(self) -> i32 {
+        if self.half == DType::Bf16 { BF16_BOOST } else { self.mantissa_bits() as i32 - 1 }
     }
 
     /// A centred code is this many times too small.
@@ -137,8 +168,8 @@ impl Decoder {
 
     /// What a row's scale is multiplied by before rounding, to make up for the size of what it meets.
     pub(super) fn scale_boost(self, row: u32) -> f32 {
-        let single_step = 2f32.powi(SINGLE_STEP_BOOST - self.lift(row) as i32);
-        self.layout.unit() * if self.is_single_step() { single_step } else { self.shrinkage() }
+        let single_step = 2f32.powi(self.single_step_boost() - self.lift(row) as i32);
+        self.layout.unit() * if self.steps == Steps::One { single_step } else { self.shrinkage() }
     }
 
     /// The factor, as a pair, that turns masked codes into small floats.
@@ -153,7 +184,8 @@ impl Decoder {
 
     /// Minus the centre, as each row's masked codes would read.
     pub(super) fn negated_centres(self) -> u32 {
-        let centre = self.centre() as u32;
+        let unity = if self.steps == Steps::OneOverUnity { UNITY_BYTES & 0xff00 } else { 0 };
+        let centre = self.centre() as u32 | unity;
         centre << self.lift(0) | centre << (16 + self.lift(1)) | 0x8000_8000
     }
 

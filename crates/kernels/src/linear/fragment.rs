@@ -2,12 +2,13 @@
 //!
 //! A code masked in place is already a half-precision subnormal, worth the code times a power of two,
 //! so it needs no conversion. One fused multiply-add centres it, exactly, and another scales it.
-//! bf16 has the range to do both in one, where the format is symmetric.
+//! Many formats can do both in one; see [`Steps`].
 
 pub use super::decoder::Decoder;
 
+use super::decoder::{Steps, UNITY_BYTES};
 use crate::Target;
-use crate::packed::decode::{code_pair, dense_weight, factor, holder, trit_pair, zero_point};
+use crate::packed::decode::{code_pair, dense_weight, factor, holder, level_quad, trit_pair, zero_point};
 use crate::packed::grid::{entry_word, grid_pair, nudge, sign_pair};
 use crate::packed::{Order, Stream};
 use crate::ptx::*;
@@ -174,7 +175,11 @@ fn quantized_pair(quarter: &Quarter, #[comptime] pair: u32, #[comptime] decoder:
     let (layout, half, index) = comptime![(decoder.layout, decoder.half, quarter.index)];
     let (row, group, description) = comptime![(pair % 2, layout.group(index, pair) as usize, layout.description())];
     let (header, scales) = (&quarter.factors.header, quarter.factors.scales[group]);
-    let masked = if comptime![layout.order() == Order::Natural] {
+    let is_single_step = comptime![decoder.steps() != Steps::Two];
+    let masked = if comptime![decoder.steps() == Steps::OneOverUnity] {
+        let levels = level_quad(&quarter.codes, comptime![pair / 2], layout, Target::Cuda);
+        permute_bytes(levels, UNITY_BYTES, comptime![0x4240 + pair % 2 * 0x101])
+    } else if comptime![layout.order() == Order::Natural] {
         code_pair(&quarter.codes, pair, comptime![decoder.lift(pair)], layout, Target::Cuda)
     } else if comptime![layout.grid().is_some()] {
         grid_pair(&quarter.codes, pair, layout, Target::Cuda)
@@ -183,9 +188,9 @@ fn quantized_pair(quarter: &Quarter, #[comptime] pair: u32, #[comptime] decoder:
     };
     let (scale, widening) = (splat(scales, row), comptime![decoder.widening(pair)]);
     if comptime![decoder.is_signed()] {
-        let magnitudes = if comptime![decoder.is_single_step()] { masked } else { mul_pairs(masked, widening, half) };
+        let magnitudes = if comptime![is_single_step] { masked } else { mul_pairs(masked, widening, half) };
         mul_pairs(magnitudes, scale ^ sign_pair(header, index, pair, layout), half)
-    } else if comptime![decoder.is_single_step()] {
+    } else if comptime![is_single_step] {
         fma_pairs(masked, scale, splat(mul_pairs(scales, comptime![decoder.negated_centres()], half), row), half)
     } else if comptime![description.offset.is_some()] {
         let centred = fma_pairs(masked, widening, comptime![decoder.centring(0.0)], half);

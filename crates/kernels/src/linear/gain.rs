@@ -7,24 +7,47 @@ use crate::packed::gather::Share;
 use crate::packed::{Field, Layout};
 use cubecl::prelude::*;
 
+/// The biased exponent that a gain gives the reach.
+const TOP: i32 = 140;
+
 /// Where a product finds its weights' *reach*: the bits of an f32 that bounds their offsets, their dense values,
 /// and their scales times [`Layout::scale_reach`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Gain {
-    Known(u32),
+    /// `least` is the lowest reach of any tile that is not all zeros.
+    Known { reach: u32, least: u32 },
     /// The kernels ahead of the product write the weights, and their reach at this address.
     Surveyed(u64),
 }
 
 impl Gain {
     /// One.
-    pub const UNIT: Gain = Gain::Known(140 << 23);
+    pub fn unit(even_scales: bool) -> Gain {
+        const REACH: u32 = (TOP as u32) << 23;
+        Gain::Known { reach: REACH, least: if even_scales { REACH } else { 0 } }
+    }
+
+    /// From the two words that packing raises.
+    pub fn packed([reach, inverted_least]: [u32; 2]) -> Gain {
+        Gain::Known { reach, least: !inverted_least }
+    }
+
+    /// Whether no tile's scales lie so far below the largest that a single step would leave f16 too few bits.
+    ///
+    /// The smallest tile's weights are then rounded by about 1e-4 of their size.
+    pub(super) fn has_even_scales(self, layout: Layout) -> bool {
+        let (Gain::Known { reach, least }, Some(magnitude)) = (self, layout.description().magnitude()) else {
+            return false;
+        };
+        let is_at_the_top = gain_exponent(reach) == TOP - (reach >> 23) as i32;
+        is_at_the_top && f32::from_bits(reach) <= f32::from_bits(least) * 2.0 * magnitude as f32 / layout.unit()
+    }
 
     /// What the kernel multiplies scales and offsets by, and what it multiplies the sums by to undo that.
     /// A surveyed gain comes on top, with each job.
     pub(super) fn factors(self, decoder: Decoder) -> (f32, f32) {
         let exponent = match self {
-            Gain::Known(reach) if decoder.takes_gain() => gain_exponent(reach),
+            Gain::Known { reach, .. } if decoder.takes_gain() => gain_exponent(reach),
             _ => 0,
         };
         (2f32.powi(exponent), 2f32.powi(decoder.lost_exponent() - exponent))
@@ -94,7 +117,7 @@ fn finite_magnitude(value: f32) -> u32 {
 /// Brings a reach to just under 2¹⁴, within limits that keep every factor a normal f32.
 #[cube]
 pub fn gain_exponent(reach: u32) -> i32 {
-    clamp(140 - (reach >> 23) as i32, -70, 40)
+    clamp(TOP - (reach >> 23) as i32, -70, 40)
 }
 
 #[cube]

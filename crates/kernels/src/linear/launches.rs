@@ -52,7 +52,7 @@ impl Call {
         let (x, y) = (rows(problem.x, problem.k), rows(y, problem.n));
         let weight = WeightView::packed(problem.layout.format, &[y.columns, x.columns]);
         let op = LinearOp::plain(weight.expect("the shape suits the format"), x, y, options);
-        Call { op, gain: Gain::UNIT, addresses: Addresses::default() }
+        Call { op, gain: Gain::unit(problem.even_scales), addresses: Addresses::default() }
     }
 
     /// What the planner is asked: one round of tokens.
@@ -63,7 +63,8 @@ impl Call {
     pub(super) fn problem_of(&self, tokens: usize) -> Problem {
         let op = &self.op;
         let [m, n, k] = [tokens, op.n(), op.k()].map(|extent| extent as u32);
-        Problem { layout: Layout::new(op.weight.format()), x: op.x.dtype, m, n, k, precision: op.options.precision }
+        let (layout, precision) = (Layout::new(op.weight.format()), op.options.precision);
+        Problem { layout, even_scales: self.gain.has_even_scales(layout), x: op.x.dtype, m, n, k, precision }
     }
 
     /// The scratch that [`Call::launches`] needs. What it holds beforehand does not matter.
@@ -213,7 +214,7 @@ impl Call {
     }
 
     pub(super) fn decoder(&self) -> Decoder {
-        Decoder::new(Layout::new(self.op.weight.format()), self.op.x.dtype)
+        self.problem_of(0).decoder()
     }
 
     fn epilogue(&self) -> Epilogue {

@@ -76,6 +76,7 @@ fn define_lookup<Y: Int>(b: &mut KernelBuilder, kernel: Lookup, target: Target) 
 }
 
 /// Packs raw `rows`. Buffers: the words that hold them, the tiles, and a word that is raised to their reach.
+/// On CUDA the next word is raised too; see [`crate::linear::Gain::packed`].
 ///
 /// They may be a run of each matrix's `all_rows`, from the start of a strip; the tiles then start at that strip's first.
 pub fn pack(rows: &WeightView, all_rows: usize) -> Launch {

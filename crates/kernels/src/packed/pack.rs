@@ -144,7 +144,8 @@ fn pack_staged(
     #[comptime] layout: Layout,
 ) {
     let mut shared = Shared::<[u32]>::new_aligned_slice(comptime![layout.packing_bytes() as usize / 4], 16usize);
-    let (own, known_reach) = (UNIT_POS / 32 * comptime![STRIP * layout.staged_words()], reach[0].load());
+    let own = UNIT_POS / 32 * comptime![STRIP * layout.staged_words()];
+    let (known_reach, known_inverse) = (reach[0].load(), reach[1].load());
     #[unroll]
     for index in 0..comptime![layout.homes().len()] {
         stage(&mut shared, own, file, rows, place, comptime![layout.homes()[index]], layout);
@@ -167,6 +168,9 @@ fn pack_staged(
     let tile_reach = warp_max(lane_reach(&shares, layout, Target::Cuda));
     if lane_index() == 0 && tile_reach > known_reach {
         reach[0].fetch_max(tile_reach);
+    }
+    if lane_index() == 0 && tile_reach > 0 && !tile_reach > known_inverse {
+        reach[1].fetch_max(!tile_reach);
     }
 }
 

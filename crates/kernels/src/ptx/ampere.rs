@@ -44,11 +44,11 @@ pub fn load_two_matrices(address: u32) -> U32x2 {
 
 /// `start + a b` for 16 rows, 32 columns of signed bytes and 8 tokens.
 #[cube]
-pub fn mma_bytes_32(a: U32x4, b_low: u32, b_high: u32, start: u32) -> U32x4 {
+pub fn mma_bytes_32(a: U32x4, b_low: u32, b_high: u32, start: U32x4) -> U32x4 {
     let out: U32x4;
     gpu_asm!(
         "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {}, {}, {{{}, {}}}, {};",
-        out(_) out, in(_) value::<U32x4>(a), in(_) r(b_low), in(_) r(b_high), in(_) value::<U32x4>(U32x4::new(start)),
+        out(_) out, in(_) value::<U32x4>(a), in(_) r(b_low), in(_) r(b_high), in(_) value::<U32x4>(start),
         options(nomem)
     );
     value::<U32x4>(out)

@@ -41,7 +41,7 @@ impl Cuda {
             // SAFETY: the views lie within their buffers. Packing waits for the whole of the product before it, and
             // a surveyed product waits for the packing before it reads its weights.
             raw.runs(scratch).try_for_each(|run| unsafe {
-                context.clear_word(run.buffers[2], stream)?;
+                context.clear_reach(run.buffers[2], stream)?;
                 context.launch(&run.pack, &run.buffers, stream, false)?;
                 for (piece, plan) in run.call.pieces().iter().zip(&mut plans) {
                     let buffers = [piece.addresses.weights, piece.addresses.codebook];

@@ -175,14 +175,14 @@ impl Drop for Buffer {
 }
 
 impl Context {
-    /// Queues the zeroing of one word.
+    /// Queues the zeroing of the two words that packing raises.
     ///
     /// # Safety
-    /// The word and the stream are this GPU's, and stay valid until then.
-    pub unsafe fn clear_word(&self, address: u64, stream: sys::CUstream) -> Result<(), Error> {
+    /// The words and the stream are this GPU's, and stay valid until then.
+    pub unsafe fn clear_reach(&self, address: u64, stream: sys::CUstream) -> Result<(), Error> {
         let _bound = self.bind()?;
         // SAFETY: the caller's promise.
-        unsafe { sys::cuMemsetD32Async(address, 0, 1, stream) }.during("clearing memory")
+        unsafe { sys::cuMemsetD32Async(address, 0, 2, stream) }.during("clearing memory")
     }
 }
 

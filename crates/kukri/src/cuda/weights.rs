@@ -67,14 +67,20 @@ impl Packed {
     ) -> Result<Packed> {
         let tiles = Buffer::allocate(stream, matrix_bytes(view).saturating_mul(view.matrices()))?;
         let codebook = codebook(stream, view.format())?;
-        let packed =
-            Packed { tiles, codebook, order: None, gain: Gain::UNIT, has_low_rank: OnceLock::new(), view: *view };
-        let (reach, mut bits) = (Buffer::allocate(stream, size_of::<u32>())?, [0; size_of::<u32>()]);
-        // SAFETY: the word is the whole buffer.
-        unsafe { stream.context.clear_word(reach.address, stream.raw.0)? };
+        let packed = Packed {
+            tiles,
+            codebook,
+            order: None,
+            gain: Gain::unit(false),
+            has_low_rank: OnceLock::new(),
+            view: *view,
+        };
+        let (reach, mut words) = (Buffer::allocate(stream, size_of::<[u32; 2]>())?, [0; 2]);
+        // SAFETY: the words are the whole buffer.
+        unsafe { stream.context.clear_reach(reach.address, stream.raw.0)? };
         fill(&packed, reach.address)?;
-        reach.read(0, &mut bits, stream)?;
-        Ok(Packed { gain: Gain::Known(u32::from_le_bytes(bits)), ..packed })
+        reach.read(0, bytemuck::cast_slice_mut(&mut words), stream)?;
+        Ok(Packed { gain: Gain::packed(words), ..packed })
     }
 
     pub fn unpack(&self, stream: &Arc<Stream>) -> Result<Vec<u8>> {

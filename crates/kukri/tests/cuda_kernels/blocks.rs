@@ -27,8 +27,15 @@ pub fn uses(gpu: &Gpu) -> Vec<(String, Vec<Kernel>)> {
 }
 
 fn product(format: Format, m: u32, gpu: &Gpu) -> Vec<Kernel> {
-    let problem =
-        Problem { layout: Layout::new(format), x: DType::F32, m, n: 4096, k: 14336, precision: Precision::Fast };
+    let problem = Problem {
+        layout: Layout::new(format),
+        even_scales: false,
+        x: DType::F32,
+        m,
+        n: 4096,
+        k: 14336,
+        precision: Precision::Fast,
+    };
     let op = Call::plain(&problem, DType::F32).op;
     let weight = WeightView::contiguous(format, &op.weight.shape()).expect("the shape suits the format");
     let raw = RawCall::new(&LinearOp { weight, ..op }, Addresses::default());

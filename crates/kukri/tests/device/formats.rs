@@ -5,7 +5,9 @@ use crate::determinism::{DRAFT, alone_and_among};
 use crate::extremes::{largest_codes, rescaled, scale_limits};
 use crate::{Outcome, Suite, on_cpu, weights};
 use kukri::DType::{Bf16, F16, F32};
-use kukri::{DType, Device, Format, Matrix, Precision};
+use kukri::formats::description::FloatKind;
+use kukri::ops::reference::Product;
+use kukri::{DType, Device, Format, Matrix, Precision, Weight, linear};
 use rand::{SeedableRng, rngs::SmallRng, seq::SliceRandom};
 
 /// N and K; K is rounded up to the format's block.
@@ -27,6 +29,9 @@ pub fn register(suite: &mut Suite) {
                 all([F32, Bf16].into_iter().flat_map(cases).map(|case| case.check_with(device, &matrix)))
             });
         }
+        if matches!(format.description().scale, Some(scale) if matches!(scale.float.kind, FloatKind::Ieee(_))) {
+            suite.add(name("uneven_scales"), move |device| uneven_scales(device, format));
+        }
         suite.add_where(on_cpu, name("alone_and_among_16"), move |device| {
             let case = Case::new(format, DRAFT).dtype(F32).shape(24, 768);
             alone_and_among(device, case, &case.matrix()?)
@@ -42,6 +47,19 @@ pub fn register(suite: &mut Suite) {
             check_all(device, [1, 33, 777].into_iter().flat_map(|k| cases.map(|case| case.shape(200, k))))
         });
     }
+}
+
+/// Small rows beside large ones are as accurate as alone, whichever decoder the distance between them leaves.
+fn uneven_scales(device: &Device, format: Format) -> Outcome {
+    let case = Case::new(format, FEW_AND_MANY[0]).dtype(F32).shape(96, 768);
+    let (small, x) = (rescaled(&case.matrix()?, 2e-3)?, case.activations(device)?);
+    let reference = Product::new(&small, &x.to_f32()?).reference();
+    all([3.0, 15.0, 63.0, 250.0, 1e5].map(|ratio| {
+        let bytes = [small.bytes(), rescaled(&small, 2e-3 * ratio)?.bytes()].concat();
+        let y = linear(&x, &Weight::new(device, &Matrix::new(format, 2 * case.n, case.k, bytes)?)?)?;
+        case.judge(device, &reference, &y.narrow(1, 0..case.n)?.to_f32()?)
+            .map_err(|error| format!("{ratio}: {error}").into())
+    }))
 }
 
 fn exact(case: Case) -> Case {

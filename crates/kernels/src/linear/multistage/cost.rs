@@ -87,8 +87,8 @@ impl Work {
         let (problem, tile, layout, real) = (&self.problem, plan.tile, self.problem.layout, f64::from);
         let (strips, pieces) = (real(tile.warp_strips), real(tile.pieces));
         let (products, tensor, scalings, loads) = if tile.int8 {
-            let products = 8.0 * real(layout.products_in_32());
-            (products, 8.0 * rates.int8_cycles, 8.0 * products, 20.0)
+            let (products, scalings) = (4 * layout.quarter_products(), 16 * (layout.groups_per_quarter() + 1));
+            (real(products), 8.0 * rates.int8_cycles, real(scalings), 12.0)
         } else {
             (16.0, 16.0 * rates.half_cycles, 0.0, 8.0)
         };

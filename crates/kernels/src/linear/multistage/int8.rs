@@ -1,8 +1,9 @@
 //! The main loop on int8 activations.
 //!
 //! Every group's integer product must be scaled before it is summed, so what bounds this loop is instructions for
-//! each output. It takes two. A product starts from the bits of [`MAGIC`] and so arrives as a float; one fused
-//! multiply-add takes that off again and applies the weights' scale, and another applies the token's and sums.
+//! each output. A product starts from the bits of [`MAGIC`] and so arrives as a float. One fused multiply-add for each
+//! of a quarter's groups applies the weights' scale and takes the magic off, and one more applies the token's scale.
+//! The magic costs about one unit of rounding, in a product of thousands.
 //!
 //! Weights that lean to one side are `scale * (code - pivot) + middle`. Only the first term meets rounded
 //! activations. The middles meet their true sums, in one small product for each chunk.
@@ -40,9 +41,9 @@ impl Layout {
         if is_centred { 8 - self.value_bits() } else { 0 }
     }
 
-    /// The products that 32 columns take.
-    pub(super) fn products_in_32(self) -> u32 {
-        self.groups_per_quarter().div_ceil(2)
+    /// The tensor core's products in a quarter.
+    pub(super) fn quarter_products(self) -> u32 {
+        self.groups_per_quarter().max(2)
     }
 }
 
@@ -51,9 +52,9 @@ impl ProductKernel {
     ///
     /// The assembler starts every product that it can reach, and would run out of registers for their results.
     fn batch_pieces(self) -> u32 {
-        let (tile, per_piece) = (self.tile, 4 * self.tile.warp_strips * self.decoder.layout.products_in_32());
+        let (tile, per_piece) = (self.tile, 4 * self.tile.warp_strips * self.decoder.layout.groups_per_quarter());
         let suits = |batch: &u32| tile.pieces.is_multiple_of(*batch) && batch * per_piece <= tile.result_registers();
-        (1..=tile.pieces / 2).map(|pairs| 2 * pairs).rfind(suits).unwrap_or(2)
+        (1..=tile.pieces).rfind(suits).unwrap_or(1)
     }
 }
 
@@ -82,28 +83,20 @@ pub fn sum(
             if comptime![quarter > 0] {
                 ring.enter(product, corner, turn, quarter);
             }
-            let mut codes = Sequence::<Sequence<u32>>::new();
+            let mut weights = Sequence::<Weights>::new();
             #[unroll]
             for strip in 0..strips {
                 let mut words = Sequence::<u32>::new();
                 load_stream(&mut words, ring.codes(turn, quarter, strip), comptime![layout.code_stream()]);
-                codes.push(words);
+                weights.push(Weights::new(&words, &scales[comptime![strip as usize]], quarter, layout));
             }
             let lines = ring.lines(product, turn, quarter);
+            let tokens = ring.tokens_at(product, corner, turn, comptime![quarter * QUARTER]);
+            let batch = comptime![kernel.batch_pieces()];
             #[unroll]
-            for half in 0..2u32 {
-                let mut weights = Sequence::<Weights>::new();
-                #[unroll]
-                for strip in 0..comptime![strips as usize] {
-                    weights.push(Weights::new(&codes[strip], &scales[strip], quarter, half, layout));
-                }
-                let tokens = ring.tokens_at(product, corner, turn, comptime![quarter * QUARTER + half * 32]);
-                let batch = comptime![kernel.batch_pieces()];
-                #[unroll]
-                for index in 0..comptime![kernel.tile.pieces / batch] {
-                    if ring.own_token + comptime![index * batch * PIECE_TOKENS] < tokens {
-                        add_batch(sums, &weights, lines, half, comptime![index * batch], kernel);
-                    }
+            for index in 0..comptime![kernel.tile.pieces / batch] {
+                if ring.own_token + comptime![index * batch * PIECE_TOKENS] < tokens {
+                    add_batch(sums, &weights, lines, comptime![index * batch], kernel);
                 }
             }
         }
@@ -174,11 +167,15 @@ fn add_middles(
     }
 }
 
-/// 32 columns of a strip: a fragment of signed bytes, and for each product the scales of the quad's two rows.
+/// A quarter of a strip.
 #[derive(CubeType)]
 struct Weights {
-    codes: U32x4,
+    /// Signed bytes: for each 16 columns, a word of each of the quad's two rows.
+    codes: Sequence<u32>,
+    /// For each group, those of the two rows.
     scales: Sequence<f32>,
+    /// For each row, what cancels the magic in all its groups.
+    unmagic: Sequence<f32>,
 }
 
 #[cube]
@@ -187,23 +184,50 @@ impl Weights {
         words: &Sequence<u32>,
         held: &Sequence<f32>,
         #[comptime] quarter: u32,
-        #[comptime] half: u32,
         #[comptime] layout: Layout,
     ) -> Weights {
-        let mut codes = U32x4::empty();
+        let (mut codes, mut scales, mut unmagic) =
+            (Sequence::<u32>::new(), Sequence::<f32>::new(), Sequence::<f32>::new());
         #[unroll]
-        for register in 0..4usize {
-            let pair = comptime![8 * half + register as u32 / 2 * 4 + register as u32 % 2];
-            codes.insert(register, signed_bytes(words, pair, layout));
+        for register in 0..8u32 {
+            codes.push(signed_bytes(words, comptime![register / 2 * 4 + register % 2], layout));
         }
-        let mut scales = Sequence::<f32>::new();
         #[unroll]
-        for index in 0..comptime![2 * layout.products_in_32()] {
-            let group = comptime![half * layout.groups_per_quarter() / 2 + index / 2];
-            let own = u32::reinterpret(held[comptime![(2 * group + index % 2) as usize]]);
-            scales.push(f32::reinterpret(shuffle(own, quarter, 4u32)));
+        for index in 0..held.len() {
+            scales.push(f32::reinterpret(shuffle(u32::reinterpret(held[index]), quarter, 4u32)));
         }
-        Weights { codes, scales }
+        #[unroll]
+        for row in 0..2usize {
+            let mut total = scales[row] * -MAGIC;
+            #[unroll]
+            for group in 1..comptime![layout.groups_per_quarter() as usize] {
+                total = fma(scales[comptime![2 * group + row]], -MAGIC, total);
+            }
+            unmagic.push(total);
+        }
+        Weights { codes, scales, unmagic }
+    }
+
+    /// [`MAGIC`] plus the integer products of one group with a piece's `tokens`.
+    fn dots(&self, tokens: U32x4, #[comptime] group: usize, #[comptime] groups: usize) -> U32x4 {
+        let start = comptime![MAGIC.to_bits()].runtime();
+        let mut dots = U32x4::new(start);
+        if comptime![groups == 4] {
+            let (first, second) = (self.codes[comptime![2 * group]], self.codes[comptime![2 * group + 1]]);
+            dots = mma_bytes_16(first, second, tokens.extract(group), start);
+        } else {
+            #[unroll]
+            for half in comptime![group * 2 / groups]..comptime![(group + 1) * 2 / groups] {
+                let mut a = U32x4::empty();
+                #[unroll]
+                for register in 0..4usize {
+                    a.insert(register, self.codes[comptime![4 * half + register]]);
+                }
+                dots =
+                    mma_bytes_32(a, tokens.extract(comptime![2 * half]), tokens.extract(comptime![2 * half + 1]), dots);
+            }
+        }
+        dots
     }
 }
 
@@ -234,54 +258,46 @@ fn both_rows(words: &Sequence<u32>, #[comptime] index: u32, #[comptime] layout: 
     }
 }
 
-/// Adds one `half` of a quarter, for all of the warp's strips and a batch of its pieces.
+/// Adds a quarter, for all of the warp's strips and a batch of its pieces.
 #[cube]
 fn add_batch(
     sums: &mut Array<F32x4>,
     weights: &Sequence<Weights>,
     lines: u32,
-    #[comptime] half: u32,
     #[comptime] first_piece: u32,
     #[comptime] kernel: ProductKernel,
 ) {
-    let (tile, products) = comptime![(kernel.tile, kernel.decoder.layout.products_in_32() as usize)];
-    let (lane, start) = (lane_index(), comptime![MAGIC.to_bits()].runtime());
-    let own_codes = lines + ((lane / 16 * PIECE_TOKENS + lane % 8) * QUANTIZED_LINE_BYTES + lane / 8 % 2 * 16);
-    let own_scales = lines + lane % 4 * comptime![2 * QUANTIZED_LINE_BYTES];
+    let (tile, groups) = comptime![(kernel.tile, kernel.decoder.layout.groups_per_quarter() as usize)];
+    let own_codes = lines + (lane_index() % 8 * QUANTIZED_LINE_BYTES + lane_index() / 8 * 16);
+    let own_scales = lines + lane_index() % 4 * comptime![2 * QUANTIZED_LINE_BYTES];
     #[unroll]
-    for pair in comptime![first_piece / 2]..comptime![(first_piece + kernel.batch_pieces()) / 2] {
-        let codes = load_matrices(own_codes + comptime![2 * pair * PIECE_BYTES + half * 32]);
+    for piece in first_piece..comptime![first_piece + kernel.batch_pieces()] {
+        let codes = load_matrices(own_codes + comptime![piece * PIECE_BYTES]);
+        let mut token_scales = Sequence::<f32>::new();
         #[unroll]
-        for piece in comptime![2 * pair]..comptime![2 * pair + 2] {
-            let first = comptime![piece as usize % 2 * 2];
-            let mut token_scales = Sequence::<f32>::new();
+        for token in 0..2u32 {
+            let offset = comptime![piece * PIECE_BYTES + token * QUANTIZED_LINE_BYTES + QUARTER];
+            token_scales.push(load::<u32, f32>(own_scales + offset, 4u32));
+        }
+        #[unroll]
+        for strip in 0..comptime![tile.warp_strips as usize] {
+            let (own, index) = (&weights[strip], comptime![strip * tile.pieces as usize + piece as usize]);
+            let mut dots = Sequence::<U32x4>::new();
             #[unroll]
-            for token in 0..2u32 {
-                let offset = comptime![piece * PIECE_BYTES + token * QUANTIZED_LINE_BYTES + QUARTER + half * 4];
-                token_scales.push(load::<u32, f32>(own_scales + offset, 4u32));
+            for group in 0..groups {
+                dots.push(own.dots(codes, group, groups));
             }
+            let mut total = sums[index];
             #[unroll]
-            for strip in 0..comptime![tile.warp_strips as usize] {
-                let own = &weights[strip];
-                let (a, index) = (own.codes, comptime![strip * tile.pieces as usize + piece as usize]);
-                let mut total = sums[index];
+            for i in 0..4usize {
+                let mut dot = own.unmagic[comptime![i / 2]];
                 #[unroll]
-                for part in 0..products {
-                    let b = codes.extract(comptime![first + part]);
-                    let dots = if comptime![products == 1] {
-                        mma_bytes_32(a, b, codes.extract(comptime![first + 1]), start)
-                    } else {
-                        mma_bytes_16(a.extract(comptime![2 * part]), a.extract(comptime![2 * part + 1]), b, start)
-                    };
-                    #[unroll]
-                    for i in 0..4usize {
-                        let scale = own.scales[comptime![2 * part + i / 2]];
-                        let dot = fma(f32::reinterpret(dots.extract(i)), scale, scale * -MAGIC);
-                        total.insert(i, fma(dot, token_scales[comptime![i % 2]], total.extract(i)));
-                    }
+                for group in 0..groups {
+                    dot = fma(f32::reinterpret(dots[group].extract(i)), own.scales[comptime![2 * group + i / 2]], dot);
                 }
-                sums[index] = total;
+                total.insert(i, fma(dot, token_scales[comptime![i % 2]], total.extract(i)));
             }
+            sums[index] = total;
         }
     }
 }

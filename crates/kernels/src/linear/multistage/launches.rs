@@ -109,7 +109,7 @@ impl Plan {
         ProductKernel {
             tile,
             // Integer products are the same for either kind of half.
-            decoder: if tile.int8 { Decoder { half: DType::F16, ..decoder } } else { decoder },
+            decoder: if tile.int8 { Decoder::new(decoder.layout, DType::F16, false) } else { decoder },
             epilogue: if self.split > 1 { PARTIAL } else { operands.epilogue },
             staged: operands.staging.is_some_and(Staging::scales_tokens),
             inline,

@@ -1,7 +1,7 @@
-//! Rounds activations to int8, each group of 32 with a scale of its own.
+//! Rounds activations to int8, each quarter with a scale of its own.
 //!
 //! A token's chunk becomes four lines and then, for weights that lean to one side, its true sums. A line is a
-//! quarter's 64 codes and then the scales of its two groups, twice over: an odd length in units of 16 bytes keeps
+//! quarter's 64 codes and then its scale, four times over: an odd length in units of 16 bytes keeps
 //! `ldmatrix` free of bank conflicts.
 
 use crate::Shape;
@@ -86,11 +86,13 @@ pub fn quantize(arguments: &Arguments, #[comptime] kernel: Quantizing) {
         largest = max(largest, u32::reinterpret(values[i]) & 0x7fff_ffff);
         sum += values[i];
     }
-    largest = max(largest, of_neighbour(largest));
+    largest = max(largest, of_neighbour(largest, 1u32));
+    largest = max(largest, of_neighbour(largest, 2u32));
     let scale = f32::reinterpret(largest) * comptime![1.0f32 / 127.0];
     let reciprocal = 1.0 / scale;
 
     // Word `t` has the columns that lane `t` of a quad has of the weights.
+    let exists = column < input.k;
     let mut codes = U32x4::empty();
     #[unroll]
     for lane in 0..4usize {
@@ -100,29 +102,29 @@ pub fn quantize(arguments: &Arguments, #[comptime] kernel: Quantizing) {
             let rounded = fma(values[comptime![2 * lane + byte / 2 + byte % 2 * 8]], reciprocal, MAGIC);
             word |= (u32::reinterpret(rounded) & 0xff) << comptime![8 * byte as u32];
         }
-        codes.insert(lane, word);
+        codes.insert(lane, select(exists, word, 0u32));
     }
 
-    let (chunk, step, exists) = (column / CHUNK, UNIT_POS % 16, column < input.k);
+    let (chunk, step) = (column / CHUNK, UNIT_POS % 16);
     let wanted = chunk < arguments.chunks;
     let index = u64::cast_from(token) * u64::cast_from(arguments.chunks) + u64::cast_from(chunk);
     let to = arguments.to + index * comptime![u64::from(kernel.chunk_bytes)];
     let line = to + u64::cast_from(step / 4 * QUANTIZED_LINE_BYTES);
-    let scale_address = line + u64::cast_from(QUARTER + step % 2 * 8 + step % 4 / 2 * 4);
+    let scale_address = line + u64::cast_from(QUARTER + step % 4 * 4);
     store_if::<u64, U32x4>(wanted, line + u64::cast_from(step % 4 * STEP), codes, 16u32);
     store_if::<u64, f32>(wanted, scale_address, select(exists, scale, 0f32), 4u32);
     if comptime![kernel.quarter_sums > 0] {
         let steps = comptime![4 / kernel.quarter_sums];
         if comptime![steps == 2] {
-            sum += f32::reinterpret(of_neighbour(u32::reinterpret(sum)));
+            sum += f32::reinterpret(of_neighbour(u32::reinterpret(sum), 1u32));
         }
         let address = to + u64::cast_from(4 * QUANTIZED_LINE_BYTES + step / steps * 4);
         store_if::<u64, u32>(wanted && step % steps == 0, address, select(exists, round_tf32(sum), 0u32), 4u32);
     }
 }
 
-/// From the thread that has the other half of this one's group.
+/// From another thread of the same quarter.
 #[cube]
-fn of_neighbour(word: u32) -> u32 {
-    shuffle(word, lane_index() ^ 1, 32u32)
+fn of_neighbour(word: u32, #[comptime] bit: u32) -> u32 {
+    shuffle(word, lane_index() ^ bit, 32u32)
 }

@@ -76,7 +76,7 @@ impl Tile {
     pub(super) fn registers(self, decoder: Decoder) -> u32 {
         let layout = decoder.layout;
         if self.int8 {
-            let per_strip = layout.code_words() + 4 * layout.groups_per_quarter() + 6;
+            let per_strip = 4 * layout.groups_per_quarter() + 12;
             self.sum_registers() + self.result_registers() + self.warp_strips * per_strip + self.pieces * 4 + 38
         } else {
             let per_strip = decoder.factor_registers() + decoder.quarter_registers() + 6;

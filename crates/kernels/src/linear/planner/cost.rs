@@ -139,15 +139,17 @@ impl Problem {
         let (blocks, working) = (real(pipeline.blocks), real(pipeline.occupancy.working()));
         let (warps, pieces) = (real(work.stage_tiles / work.warp_tiles), real(work.tokens.div_ceil(PIECE_TOKENS)));
         let (tile_bytes, in_block) = (real(self.layout.tile_bytes()), real(work.slices / work.split));
-        // Where half of the multiprocessors are idle, the next product loads ahead there.
-        let ahead = pipeline.occupancy == Occupancy::Half || pipeline.blocks * 2 <= gpu.multiprocessors;
+        // Where half of the multiprocessors are idle, the next product loads ahead there. That pays only if it gets far.
+        let parts = if let Plan::Tiled(..) = plan { Tile::weight_parts(self.layout) } else { 1 };
+        let leaves_room =
+            pipeline.blocks * 2 <= gpu.multiprocessors && work.steps * parts <= 2 * pipeline.weight_stages;
+        let ahead = pipeline.occupancy == Occupancy::Half || leaves_room;
         let mode = if ahead { Occupancy::Half } else { pipeline.occupancy } as usize;
 
         let weight_bytes = real(self.strips()) * real(self.chunks()) * tile_bytes;
         let activation_bytes =
             real(work.steps) * in_block * real(work.tokens * CHUNK * 2) * blocks / real(work.sharers);
         let l2_bytes = activation_bytes + weight_bytes * real(self.m.div_ceil(work.tokens) - 1);
-        let parts = if let Plan::Tiled(..) = plan { Tile::weight_parts(self.layout) } else { 1 };
         let stage_bytes = real(work.filled_tiles) * tile_bytes * working / real(parts);
         let queueing = 1.0 + costs.queueing * (2.0 * stage_bytes / 65536.0 - 1.0).max(0.0);
         let all = (weight_bytes + costs.l2_share * l2_bytes) / costs.bytes_per_nanosecond * queueing;

@@ -23,6 +23,8 @@ const INLINE_COLUMNS: u32 = 16384;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Problem {
     pub layout: Layout,
+    /// Whether the weights' scales lie close enough together for a faster decoder; see [`super::Gain`].
+    pub even_scales: bool,
     /// The activations' type.
     pub x: DType,
     pub m: u32,
@@ -81,7 +83,7 @@ impl Problem {
     }
 
     pub(super) fn decoder(&self) -> Decoder {
-        Decoder::new(self.layout, self.x)
+        Decoder::new(self.layout, self.x, self.even_scales)
     }
 
     /// Whether the product's blocks stage the activations themselves.

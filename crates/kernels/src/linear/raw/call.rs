@@ -38,7 +38,7 @@ impl RawCall {
         if op.ids_offset.is_none() {
             [op.batch[0].weight, op.batch[1].weight, _] = op.weight.strides();
         }
-        let call = Call { op, gain: Gain::UNIT, addresses: Addresses { weights: 0, ..addresses } };
+        let call = Call { op, gain: Gain::unit(false), addresses: Addresses { weights: 0, ..addresses } };
         RawCall { call, blocks, address: addresses.weights }
     }
 
