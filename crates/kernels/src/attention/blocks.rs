@@ -8,7 +8,7 @@ use super::variant::Operand;
 use super::walk::Walk;
 use crate::Target;
 use crate::packed::decode::{bits_at, field_at, level_quad};
-use crate::ptx::unaligned::{GRANULE_BYTES, copy_granule};
+use crate::ptx::unaligned::GRANULE_BYTES;
 use crate::ptx::*;
 use cubecl::prelude::*;
 use kukri_formats::DType::F16;
@@ -50,7 +50,7 @@ impl Operand {
 /// Starts to copy the share of the walk's tile to `raw`.
 #[cube]
 pub fn fetch(raw: u32, cache: u64, stride: u64, walk: &Walk, share: &Share, #[comptime] operand: Operand) {
-    let spread = comptime![Spread { rows: share.rows, pieces: operand.granules() }];
+    let spread = comptime![Spread { rows: share.rows, pieces: operand.granules(), fewest_lanes: 4 }];
     let lane = fresh_lane();
     let (lanes, pitch) = comptime![(spread.lanes(), operand.raw_pitch())];
     #[unroll]
@@ -58,15 +58,18 @@ pub fn fetch(raw: u32, cache: u64, stride: u64, walk: &Walk, share: &Share, #[co
         let row = share.row(lane / lanes, row_pass, spread);
         let start = cache + u64::cast_from(walk.first_key() + row) * stride;
         let skipped = u32::cast_from(start) % GRANULE_BYTES;
-        let end = select(walk.sees(share.nearest(row, spread)), skipped + comptime![operand.row_bytes()], 0u32);
+        let (is_seen, own) = (walk.sees(share.nearest(row, spread)), lane % lanes * GRANULE_BYTES);
+        let (to, from) = (raw + row * pitch + own, start - u64::cast_from(skipped) + u64::cast_from(own));
         #[unroll]
         for pass in 0..comptime![spread.piece_passes()] {
-            let granule = lane % lanes + comptime![pass * lanes];
-            let offset = granule * GRANULE_BYTES;
-            if share.holds(row, spread) && is_among(granule, comptime![spread.pieces], pass, spread) {
-                let from = (start & comptime![!u64::from(GRANULE_BYTES - 1)]) + u64::cast_from(offset);
-                copy_granule(raw + row * pitch + offset, from, min(max(end, offset) - offset, GRANULE_BYTES));
-            }
+            let (offset, bytes) = comptime![(pass * lanes * GRANULE_BYTES, operand.row_bytes())];
+            let is_in_row = comptime![offset + (lanes - 1) * GRANULE_BYTES < bytes] || own + offset < skipped + bytes;
+            copy_async(
+                share.holds(row, spread) && is_in_row,
+                to + offset,
+                from + comptime![u64::from(offset)],
+                is_seen,
+            );
         }
     }
 }
@@ -76,50 +79,76 @@ pub fn fetch(raw: u32, cache: u64, stride: u64, walk: &Walk, share: &Share, #[co
 pub fn decode(tile: u32, raw: u32, cache: u64, stride: u64, walk: &Walk, share: &Share, #[comptime] operand: Operand) {
     let description = comptime![operand.format.description()];
     let (block_len, block_bytes) = comptime![(description.block_len, description.block_bytes)];
-    let spread = comptime![Spread { rows: share.rows, pieces: operand.size / block_len }];
-    let (lane, rows_at_once) = (fresh_lane(), comptime![spread.rows_at_once()]);
+    let spread = comptime![Spread { rows: share.rows, pieces: operand.size / block_len, fewest_lanes: 4 }];
+    let (lane, rows_at_once, passes) =
+        (fresh_lane(), comptime![spread.rows_at_once()], comptime![spread.piece_passes()]);
+    let count = comptime![spread.row_passes() * passes];
     sync_warp();
-    // Neighbouring lanes take neighbouring rows, whose chunks the swizzle sends to different banks.
-    for place in range_stepped(lane % rows_at_once, comptime![share.rows].runtime(), rows_at_once) {
-        let row = share.first_row + place;
-        let skipped = (u32::cast_from(cache) + (walk.first_key() + row) * u32::cast_from(stride)) % GRANULE_BYTES;
-        #[unroll]
-        for pass in 0..comptime![spread.piece_passes()] {
-            let block = lane / rows_at_once + comptime![pass * spread.lanes()];
-            if is_among(block, comptime![spread.pieces], pass, spread) {
-                let start = raw + row * comptime![operand.raw_pitch()] + skipped + block * block_bytes;
-                let words = load_block(start, operand);
-                #[unroll]
-                for chunk in 0..comptime![block_len / CHUNK] {
-                    let mut halves = U32x4::empty();
-                    #[unroll]
-                    for pair in 0..4usize {
-                        halves.insert(pair, value_pair(&words, comptime![chunk * CHUNK + 2 * pair as u32], operand));
-                    }
-                    let address = share.chunk(tile, row, block * comptime![block_len / CHUNK] + chunk);
-                    store::<u32, U32x4>(address, halves, 16u32);
-                }
-            }
+    // Each block loads while the one before is decoded.
+    let mut loaded = Sequence::<Loaded>::new();
+    #[unroll]
+    for turn in 0..comptime![count + 1] {
+        if comptime![turn < count] {
+            // Neighbouring lanes take neighbouring rows, whose chunks the swizzle sends to different banks.
+            let row = share.row(lane % rows_at_once, comptime![turn / passes], spread);
+            let block = lane / rows_at_once + comptime![turn % passes * spread.lanes()];
+            let exists =
+                share.holds(row, spread) && is_among(block, comptime![spread.pieces], comptime![turn % passes], spread);
+            let skipped = (u32::cast_from(cache) + (walk.first_key() + row) * u32::cast_from(stride)) % GRANULE_BYTES;
+            let start =
+                raw + select(exists, row * comptime![operand.raw_pitch()] + skipped + block * block_bytes, 0u32);
+            loaded.push(Loaded::new(
+                start,
+                share.chunk(tile, row, block * comptime![block_len / CHUNK]),
+                exists,
+                operand,
+            ));
+        }
+        if comptime![turn > 0] {
+            loaded[comptime![turn as usize - 1]].store(operand);
         }
     }
     sync_warp();
 }
 
-/// The words from [`Operand::lead`] bytes before a block at any address.
+/// A block on its way.
+#[derive(CubeType)]
+struct Loaded {
+    /// The aligned words that hold it, from [`Operand::lead`] bytes before.
+    words: Sequence<u32>,
+    misalignment: u32,
+    first_chunk: u32,
+    exists: bool,
+}
+
 #[cube]
-fn load_block(start: u32, #[comptime] operand: Operand) -> Sequence<u32> {
-    let count = comptime![(operand.lead() + operand.format.description().block_bytes).div_ceil(4) as usize];
-    let first = start - comptime![operand.lead()];
-    let (mut aligned, mut words) = (Sequence::<u32>::new(), Sequence::<u32>::new());
-    #[unroll]
-    for index in 0..comptime![count + 1] {
-        aligned.push(load::<u32, u32>(first / 4 * 4 + comptime![4 * index as u32], 4u32));
+impl Loaded {
+    fn new(start: u32, first_chunk: u32, exists: bool, #[comptime] operand: Operand) -> Loaded {
+        let (first, mut words) = (start - comptime![operand.lead()], Sequence::<u32>::new());
+        #[unroll]
+        for index in 0..comptime![(operand.lead() + operand.format.description().block_bytes).div_ceil(4) + 1] {
+            words.push(load::<u32, u32>(first / 4 * 4 + comptime![4 * index], 4u32));
+        }
+        Loaded { words, misalignment: first % 4, first_chunk, exists }
     }
-    #[unroll]
-    for index in 0..count {
-        words.push(permute_bytes(aligned[index], aligned[comptime![index + 1]], first % 4 * 0x1111 + 0x3210));
+
+    fn store(&self, #[comptime] operand: Operand) {
+        let (selectors, count, mut words) =
+            (self.misalignment * 0x1111 + 0x3210, self.words.len(), Sequence::<u32>::new());
+        #[unroll]
+        for index in 1..count {
+            words.push(permute_bytes(self.words[comptime![index - 1]], self.words[index], selectors));
+        }
+        #[unroll]
+        for chunk in 0..comptime![operand.format.description().block_len / CHUNK] {
+            let mut halves = U32x4::empty();
+            #[unroll]
+            for pair in 0..4usize {
+                halves.insert(pair, value_pair(&words, comptime![chunk * CHUNK + 2 * pair as u32], operand));
+            }
+            store_if::<u32, U32x4>(self.exists, self.first_chunk ^ comptime![16 * chunk], halves, 16u32);
+        }
     }
-    words
 }
 
 /// The block's weights number `weight` and the next. Taking the base away is exact, so each is rounded once.

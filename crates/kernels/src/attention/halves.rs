@@ -75,12 +75,19 @@ impl Share {
 pub struct Spread {
     pub rows: u32,
     pub pieces: u32,
+    /// Along a row, if it has that many pieces.
+    pub fewest_lanes: u32,
 }
 
 impl Spread {
-    /// Along a row. Eight chunks are a whole line of the cache.
+    /// Eight chunks are a whole line of the cache, and meet every bank once.
+    fn of_chunks(rows: u32, operand: Operand) -> Spread {
+        Spread { rows, pieces: 2 * operand.steps(), fewest_lanes: 8 }
+    }
+
+    /// Along a row.
     pub fn lanes(self) -> u32 {
-        (32 / self.rows.next_power_of_two()).max(8).min(self.pieces.next_power_of_two())
+        (32 / self.rows.next_power_of_two()).max(self.fewest_lanes).min(self.pieces.next_power_of_two())
     }
 
     pub fn rows_at_once(self) -> u32 {
@@ -111,7 +118,7 @@ pub fn is_among(piece: u32, #[comptime] count: u32, #[comptime] pass: u32, #[com
 /// Starts to copy the share of the walk's tile from a cache of aligned halves.
 #[cube]
 pub fn copy(tile: u32, cache: u64, stride: u64, walk: &Walk, share: &Share, #[comptime] operand: Operand) {
-    let spread = comptime![Spread { rows: share.rows, pieces: 2 * operand.steps() }];
+    let spread = comptime![Spread::of_chunks(share.rows, operand)];
     let (lane, lanes) = (fresh_lane(), comptime![spread.lanes()]);
     #[unroll]
     for row_pass in 0..comptime![spread.row_passes()] {
@@ -142,7 +149,7 @@ pub fn convert(
     share: &Share,
     #[comptime] operand: Operand,
 ) {
-    let spread = comptime![Spread { rows: share.rows, pieces: 2 * operand.steps() }];
+    let spread = comptime![Spread::of_chunks(share.rows, operand)];
     for pass in 0..comptime![spread.row_passes()] {
         let row =
             share.row(fresh_lane() / comptime![spread.lanes()] + pass * comptime![spread.rows_at_once()], 0u32, spread);
@@ -170,7 +177,7 @@ pub fn convert_queries(
     #[comptime] operand: Operand,
     #[comptime] half: DType,
 ) {
-    let spread = comptime![Spread { rows: share.rows, pieces: 2 * operand.steps() }];
+    let spread = comptime![Spread::of_chunks(share.rows, operand)];
     // As many passes at once as 64 registers hold, since each batch waits for memory.
     let batch = comptime![1 << (8 / spread.piece_passes()).clamp(1, spread.row_passes()).ilog2()];
     let place = fresh_lane() / comptime![spread.lanes()];

@@ -6,7 +6,7 @@
 
 use super::halves::{self, LINE_BYTES, STRIP, Share};
 use super::item::Item;
-use super::softmax::{PIECE, Softmax, own_row};
+use super::softmax::{PIECE, Softmax, changes_sums, own_row};
 use super::variant::{Operand, Route, Variant};
 use super::walk::Walk;
 use super::{Arguments, Rows, blocks, output};
@@ -41,7 +41,8 @@ impl HopperTile {
     }
 
     fn supplier_registers(variant: Variant) -> u32 {
-        if [variant.k, variant.v].iter().any(|cache| cache.route() == Route::Decoded) { 56 } else { 40 }
+        let decodes = [variant.k, variant.v].iter().any(|cache| cache.route() == Route::Decoded);
+        if decodes { 56 + 16 * u32::from(variant.v.size > 128) } else { 40 }
     }
 
     fn registers(variant: Variant) -> u32 {
@@ -78,7 +79,8 @@ pub fn attend(arguments: &Arguments, #[comptime] tile: HopperTile, #[comptime] v
     publish_barriers();
     wait_for_previous_kernel();
 
-    let (warp, items) = (warp_index(), arguments.readers() * arguments.row_tiles);
+    let (warp, items) =
+        (warp_index(), arguments.batch * arguments.kv_heads.value * arguments.splits.value * arguments.row_tiles);
     if warp >= WARPS {
         release_registers(comptime![HopperTile::supplier_registers(variant)]);
         for first in range_stepped(0u32, items, CUBE_COUNT_X) {
@@ -148,7 +150,7 @@ impl Supply {
         #[comptime] variant: Variant,
         #[comptime] is_values: bool,
     ) -> Supply {
-        let walk = Walk::new(item, 0u32, arguments, 1u32, comptime![tile.keys], comptime![variant.mask.is_some()]);
+        let walk = Walk::new(item, 0u32, arguments, comptime![tile.keys], comptime![variant.mask.is_some()]);
         let share = Share::new(UNIT_POS / 32 % GROUP_WARPS, GROUP_WARPS, comptime![tile.keys]);
         let operand = comptime![if is_values { variant.v } else { variant.k }];
         Supply { walk, share, cache: item.cache(rows, arguments), stride: rows.row_stride, raw, operand, is_values }
@@ -194,8 +196,10 @@ impl Supply {
         let (panel, bytes) = (UNIT_POS / 32 % GROUP_WARPS, comptime![self.share.tile_rows * LINE_BYTES]);
         if elect() {
             if panel < comptime![self.operand.panels()] {
-                let (map, entry) =
-                    (tensor_map_parameter(NAME, comptime![u32::from(self.is_values)]), item.entry / arguments.sharers);
+                let (map, entry) = (
+                    tensor_map_parameter(NAME, comptime![u32::from(self.is_values)]),
+                    arguments.sharers.quotient(item.entry),
+                );
                 let (to, barrier) = (ring.data() + panel * bytes, ring.full_barrier());
                 barrier_expect(barrier, bytes);
                 copy_rows(to, map, panel * LINE_BYTES, self.walk.first_key(), item.kv_head, entry, barrier);
@@ -271,7 +275,7 @@ fn consume(
     let queries = shared + BARRIER_BYTES + warp_index() / GROUP_WARPS * comptime![GROUP_WARPS * STRIP * LINE_BYTES];
 
     let mut softmax = Softmax::new(item, share.first_row, factors, arguments, 1u32, comptime![tile.keys], variant);
-    let mut walk = Walk::new(item, 0u32, arguments, 1u32, comptime![tile.keys], comptime![variant.mask.is_some()]);
+    let mut walk = Walk::new(item, 0u32, arguments, comptime![tile.keys], comptime![variant.mask.is_some()]);
     let mut weights = Array::<U32x4>::new(comptime![(tile.keys / STRIP) as usize]);
     clear_accumulators(comptime![8 * variant.v.steps()]);
     if walk.goes_on() {
@@ -299,9 +303,11 @@ fn consume(
             wait_for_keys(&*keys, &walk);
             wgmma_wait(0u32);
             values.release();
-            #[unroll]
-            for index in 0..comptime![8 * variant.v.steps()] {
-                scale_accumulator(index, corrections[comptime![index as usize / 2 % 2]]);
+            if changes_sums(&corrections) {
+                #[unroll]
+                for index in 0..comptime![8 * variant.v.steps()] {
+                    scale_accumulator(index, corrections[comptime![index as usize / 2 % 2]]);
+                }
             }
             narrow(&mut weights, &scores, &softmax, tile);
         }

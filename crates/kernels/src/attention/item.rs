@@ -1,6 +1,6 @@
 //! A block's unit of work: a tile of rows, one split of the keys, and which keys the rows can see.
 
-use super::{Arguments, ArgumentsExpand, Rows};
+use super::{Arguments, Rows};
 use crate::ptx::*;
 use cubecl::prelude::*;
 
@@ -38,29 +38,34 @@ impl Item {
     /// Neighbours read the same keys, in sections that stay in L2. Later rows see more keys, so the sections run
     /// through them up and down in turn, and the last ends on the shortest.
     pub fn numbered(index: u32, arguments: &Arguments) -> Item {
-        let (readers, section_items) = (arguments.readers(), arguments.section * arguments.row_tiles);
-        let first_reader = index / section_items * arguments.section;
-        let (width, within) = (min(arguments.section, readers - first_reader), index % section_items);
-        let (reader, rank) = (first_reader + within % width, within / width);
-        let descends = ((readers - 1 - first_reader) / arguments.section).is_multiple_of(2);
-        let row_tile = select(descends, arguments.row_tiles - 1 - rank, rank);
-        let (kv_head, outer) = (reader % arguments.kv_heads, reader / arguments.kv_heads);
-        Item::new(outer / arguments.splits, kv_head, row_tile, outer % arguments.splits, arguments)
+        let (section, within) = (arguments.section_items.quotient(index), arguments.section_items.remainder(index));
+        let (later, full, last) = (arguments.sections - 1 - section, &arguments.section, &arguments.last_section);
+        let rank = select(later > 0, full.quotient(within), last.quotient(within));
+        let reader = section * full.value + within - rank * select(later > 0, full.value, last.value);
+        let row_tile = select(later.is_multiple_of(2), arguments.row_tiles - 1 - rank, rank);
+        let (kv_head, outer) = (arguments.kv_heads.remainder(reader), arguments.kv_heads.quotient(reader));
+        Item::new(arguments.splits.quotient(outer), kv_head, row_tile, arguments.splits.remainder(outer), arguments)
     }
 
+    /// It waits for the previous kernel only if there are lengths to read.
     pub fn new(entry: u32, kv_head: u32, row_tile: u32, split: u32, arguments: &Arguments) -> Item {
-        let queries = length(&arguments.query_lengths, entry, arguments.queries);
+        let queries = length(&arguments.query_lengths, entry, arguments.queries.value);
         let keys = length(&arguments.key_lengths, entry, arguments.keys);
-        let first_query = row_tile * arguments.tile_rows / arguments.group;
-        let end_query = min(((row_tile + 1) * arguments.tile_rows).div_ceil(arguments.group), queries);
+        let first_query = arguments.group.quotient(row_tile * arguments.tile_rows);
+        let end_query = min(arguments.group.quotient((row_tile + 1) * arguments.tile_rows - 1) + 1, queries);
         Item { entry, kv_head, row_tile, split, queries, keys, first_query, end_query }
     }
 
     /// The tile's row number `index`. Its query may lie past the last.
     pub fn row(&self, index: u32, arguments: &Arguments) -> Row {
         let packed = self.row_tile * arguments.tile_rows + index;
-        let head = self.kv_head * arguments.group + packed % arguments.group;
-        Row { entry: self.entry, head, query: packed / arguments.group }
+        let head = self.kv_head * arguments.group.value + arguments.group.remainder(packed);
+        Row { entry: self.entry, head, query: arguments.group.quotient(packed) }
+    }
+
+    /// How many of the tile's rows have a place in the output.
+    pub fn rows(&self, arguments: &Arguments) -> u32 {
+        min(arguments.queries.value * arguments.group.value - self.row_tile * arguments.tile_rows, arguments.tile_rows)
     }
 
     /// As [`kukri_ops::AttentionOp::visible`].
@@ -83,7 +88,7 @@ impl Item {
 
     /// Where the item's keys or values start.
     pub fn cache(&self, rows: &Rows, arguments: &Arguments) -> u64 {
-        rows.at(self.entry / arguments.sharers, self.kv_head, 0u32)
+        rows.at(arguments.sharers.quotient(self.entry), self.kv_head, 0u32)
     }
 }
 
@@ -106,14 +111,6 @@ impl Row {
 }
 
 #[cube]
-impl Arguments {
-    /// How many items there are for each tile of rows.
-    pub fn readers(&self) -> u32 {
-        self.batch * self.kv_heads * self.splits
-    }
-}
-
-#[cube]
 fn less(a: u32, b: u32) -> u32 {
     max(a, b) - b
 }
@@ -122,6 +119,7 @@ fn less(a: u32, b: u32) -> u32 {
 fn length(lengths: &Rows, entry: u32, most: u32) -> u32 {
     let mut length = most;
     if lengths.address != 0 {
+        wait_for_previous_kernel();
         let given = i32::reinterpret(load::<u64, u32>(lengths.at(entry, 0u32, 0u32), 4u32));
         length = min(u32::reinterpret(max(given, 0i32)), most);
     }

@@ -139,6 +139,7 @@ impl Call {
         let ([before, after], partials) = (op.reach().map(|keys| keys as u32), self.partials(plan, scratch));
         let (scale, cap) = (op.scale() / problem.variant.k.gain(), op.options.soft_cap);
         let sink_type = op.sinks.and_then(|sinks| DType::ALL.iter().position(|&dtype| dtype == sinks.dtype()));
+        let (readers, row_tiles) = (problem.caches * plan.splits, problem.row_tiles(plan.tile));
         Arguments {
             q: placed(addresses.q, op.q),
             k: placed(addresses.k, op.k),
@@ -152,10 +153,10 @@ impl Call {
             partials,
             sink_type: sink_type.unwrap_or(0) as u32,
             batch: op.batch as u32,
-            sharers: (op.batch / op.kv_batch) as u32,
-            kv_heads: op.kv_heads as u32,
-            group: problem.group,
-            queries: problem.queries,
+            sharers: ((op.batch / op.kv_batch) as u32).into(),
+            kv_heads: (op.kv_heads as u32).into(),
+            group: problem.group.into(),
+            queries: problem.queries.into(),
             keys: op.keys as u32,
             before,
             after,
@@ -165,9 +166,13 @@ impl Call {
             whole_heads: 1 << op.heads.ilog2(),
             slope_step: op.options.alibi.map_or(0.0, |alibi| alibi.slope_step(op.heads) as f32),
             tile_rows: plan.tile.rows(),
-            row_tiles: problem.row_tiles(plan.tile),
-            splits: plan.splits,
-            section: plan.section,
+            row_tiles,
+            splits: plan.splits.into(),
+            walks: (plan.splits * plan.tile.teams()).into(),
+            sections: readers.div_ceil(plan.section),
+            section_items: (plan.section * row_tiles).into(),
+            section: plan.section.into(),
+            last_section: ((readers - 1) % plan.section + 1).into(),
         }
     }
 }

@@ -6,6 +6,7 @@
 //! the main loops in `warps` and `hopper` know of it. They share `softmax` and `output`.
 
 mod blocks;
+mod divisor;
 mod halves;
 mod hopper;
 mod item;
@@ -27,6 +28,7 @@ pub use warps::WarpTile;
 use crate::Shape;
 use crate::arguments::{Argument, arguments};
 use cubecl::prelude::*;
+use divisor::Divisor;
 use kukri_formats::DType;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -94,11 +96,11 @@ arguments! {
         pub sink_type: u32,
         pub batch: u32,
         /// Entries that share a cache.
-        pub sharers: u32,
-        pub kv_heads: u32,
+        pub sharers: Divisor,
+        pub kv_heads: Divisor,
         /// Heads that share a KV head.
-        pub group: u32,
-        pub queries: u32,
+        pub group: Divisor,
+        pub queries: Divisor,
         pub keys: u32,
         /// See [`kukri_ops::AttentionOp::reach`].
         pub before: u32,
@@ -115,8 +117,14 @@ arguments! {
         // These are the plan's; see `Plan`.
         pub tile_rows: u32,
         pub row_tiles: u32,
-        pub splits: u32,
-        pub section: u32,
+        pub splits: Divisor,
+        /// The splits of all of a block's teams.
+        pub walks: Divisor,
+        pub sections: u32,
+        pub section_items: Divisor,
+        /// The items of each tile of rows in a section, and in the last.
+        pub section: Divisor,
+        pub last_section: Divisor,
     }
 }
 

@@ -81,7 +81,7 @@ pub fn destination(
     #[comptime] size: u32,
     #[comptime] y: Option<Operand>,
 ) -> Destination<u64> {
-    let exists = row.query < arguments.queries;
+    let exists = row.query < arguments.queries.value;
     if comptime![y.is_none()] {
         let address = row.within(&arguments.partials) + u64::cast_from(item.split) * arguments.partials.step;
         Destination::<u64>::partial(address, exists, leads, base, total, size)
@@ -168,18 +168,18 @@ pub fn merge<A: Int>(
 #[cube]
 pub fn combine(arguments: &Arguments, #[comptime] y: Operand) {
     launch_dependents();
-    let (runs, heads) = (comptime![y.size / RUN], arguments.kv_heads * arguments.group);
-    let thread = CUBE_POS_X * THREADS + UNIT_POS;
-    let (query, outer) = (thread / runs % arguments.queries, thread / runs / arguments.queries);
-    let row = Row { entry: outer / heads, head: outer % heads, query };
-    wait_for_previous_kernel();
+    let (runs, thread) = (comptime![y.size / RUN], CUBE_POS_X * THREADS + UNIT_POS);
+    let (query, outer) = (arguments.queries.remainder(thread / runs), arguments.queries.quotient(thread / runs));
+    let entry = arguments.kv_heads.quotient(arguments.group.quotient(outer));
+    let row = Row { entry, head: outer - entry * arguments.kv_heads.value * arguments.group.value, query };
     if row.entry < arguments.batch {
         let (item, partials) = (Item::new(row.entry, 0u32, 0u32, 0u32, arguments), &arguments.partials);
         let (first, column) = (row.within(partials), thread % runs * RUN);
+        wait_for_previous_kernel();
         merge::<u64>(
             first,
             partials.step,
-            arguments.splits,
+            arguments.splits.value,
             column,
             &row,
             &item,

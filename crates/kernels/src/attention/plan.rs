@@ -60,6 +60,10 @@ impl Tile {
         }
     }
 
+    pub(super) fn teams(self) -> u32 {
+        if let Tile::Warps(tile) = self { tile.teams } else { 1 }
+    }
+
     pub fn shared_bytes(self, variant: Variant) -> u32 {
         match self {
             Tile::Warps(tile) => tile.shared_bytes(variant),
@@ -93,7 +97,7 @@ impl Problem {
         let (variant, room) = (self.variant, gpu.block_shared_bytes());
         let hopper = if self.suits_hopper(gpu) { self.hopper_tiles() } else { Vec::new() };
         let warps = if self.is_few() { self.team_tiles() } else { self.prompt_tiles(gpu) };
-        let warps = warps.into_iter().filter(move |tile| tile.has_registers(variant.v)).map(Tile::Warps);
+        let warps = warps.into_iter().filter(move |tile| tile.has_registers(variant)).map(Tile::Warps);
         hopper.into_iter().map(Tile::Hopper).chain(warps).filter(move |tile| tile.shared_bytes(variant) <= room)
     }
 

@@ -5,8 +5,8 @@
 
 use super::Arguments;
 use super::halves::STRIP;
-use super::item::{Item, Span};
-use super::survey::{hides, mask_value};
+use super::item::{Item, Row, Span};
+use super::survey::{hides, mask_address, mask_value};
 use super::variant::Variant;
 use super::walk::Walk;
 use crate::ptx::*;
@@ -158,7 +158,8 @@ impl Softmax {
         // Few tiles come here, so what they need is found again rather than kept in registers.
         let own = item.row(unaligned::settled::<u32>(self.first_row) + own_row(row), arguments);
         let query = min(own.query, item.end_query - 1);
-        let (visible, mask) = (item.visible(query, arguments), arguments.mask.at(own.entry, own.head, query));
+        let visible = item.visible(query, arguments);
+        let mask = mask_address(&Row { entry: own.entry, head: own.head, query }, first_key, arguments);
         let unit = reciprocal(self.factor(arguments, row)) * LOG2_E;
         let sloped = if comptime![variant.sloped_distance || variant.sloped_mask] {
             unit * slope(own.head, arguments)
@@ -173,12 +174,13 @@ impl Softmax {
             if comptime![variant.sloped_distance] {
                 score = fma(f32::abs(f32::cast_from(ahead + comptime![offset as i32])), -sloped, score);
             }
+            let mut is_visible = visible.holds(first_key + offset);
             if comptime![variant.mask.is_some()] {
-                let bias = mask_value(mask, first_key + offset, arguments, comptime![variant.mask.unwrap()]);
-                let biased = fma(bias, if comptime![variant.sloped_mask] { sloped } else { unit }, score);
-                score = select(hides(bias), hidden(), biased);
+                let bias = mask_value(mask, is_visible, offset, comptime![variant.mask.unwrap()]);
+                score = fma(bias, if comptime![variant.sloped_mask] { sloped } else { unit }, score);
+                is_visible = !hides(bias);
             }
-            scores[slot] = select(visible.holds(first_key + offset), score, hidden());
+            scores[slot] = select(is_visible, score, hidden());
         }
     }
 
@@ -234,6 +236,17 @@ impl Softmax {
         }
         fragment
     }
+}
+
+/// Whether any of a warp's corrections is not one. Late in a context a new largest score is rare.
+#[cube]
+pub fn changes_sums(corrections: &Sequence<f32>) -> bool {
+    let mut least = 1f32;
+    #[unroll]
+    for row in 0..corrections.len() {
+        least = min(least, corrections[row]);
+    }
+    ballot(least < 1.0) != 0
 }
 
 #[cube]

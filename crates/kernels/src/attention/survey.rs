@@ -3,12 +3,12 @@
 //! The summary of a tile of rows and a tile of keys is a word of flags, then a bit for each key that some row sees.
 
 use super::Arguments;
-use super::item::Item;
+use super::item::{Item, Row};
 use crate::Target;
 use crate::ptx::*;
 use crate::target::widen;
 use cubecl::prelude::*;
-use kukri_formats::DType;
+use kukri_formats::{DType, description::FloatKind};
 
 pub const THREADS: u32 = 128;
 
@@ -26,12 +26,16 @@ pub fn summary_bytes(keys: u32) -> u32 {
     4 * (1 + keys.div_ceil(32))
 }
 
-/// A value of the mask. Past the last key it is that one's.
+/// The mask's value `offset` keys after the one at `address`, or negative infinity if that key is out of reach.
 #[cube]
-pub fn mask_value(row: u64, key: u32, arguments: &Arguments, #[comptime] dtype: DType) -> f32 {
-    let bytes = comptime![dtype.size() as u32];
-    let address = row + u64::cast_from(min(key, arguments.keys - 1)) * comptime![u64::from(bytes)];
-    widen(load::<u64, u32>(address, bytes), dtype, Target::Cuda)
+pub fn mask_value(address: u64, is_visible: bool, #[comptime] offset: u32, #[comptime] dtype: DType) -> f32 {
+    let (bytes, hidden) = comptime![(dtype.size() as u32, FloatKind::Ieee(dtype).encode(f32::NEG_INFINITY))];
+    widen(load_or(is_visible, address + comptime![u64::from(offset * bytes)], hidden, bytes), dtype, Target::Cuda)
+}
+
+#[cube]
+pub fn mask_address(row: &Row, key: u32, arguments: &Arguments) -> u64 {
+    row.within(&arguments.mask) + u64::cast_from(key) * arguments.mask.step
 }
 
 #[cube]
@@ -45,7 +49,8 @@ pub fn survey(arguments: &Arguments, #[comptime] dtype: DType, #[comptime] keys:
     launch_dependents();
     wait_for_previous_kernel();
     let is_shared = arguments.mask.head_stride == 0;
-    let (kv_heads, heads) = (select(is_shared, 1u32, arguments.kv_heads), select(is_shared, 1u32, arguments.group));
+    let (kv_heads, heads) =
+        (select(is_shared, 1u32, arguments.kv_heads.value), select(is_shared, 1u32, arguments.group.value));
     let blocks = arguments.keys.div_ceil(comptime![keys * THREADS / 32]);
     let (tile, rows) = (CUBE_POS_X % blocks * comptime![THREADS / 32] + warp_index(), CUBE_POS_X / blocks);
     let (row_tile, outer) = (rows % arguments.row_tiles, rows / arguments.row_tiles);
@@ -83,13 +88,15 @@ fn summarize(
             #[unroll]
             for index in 0..batch {
                 let query = min(first + index, item.end_query - 1);
-                let (row, visible) = (arguments.mask.at(item.entry, head, query), item.visible(query, arguments));
+                let (key, visible) = (first_key + lane_index(), item.visible(query, arguments));
+                let address = mask_address(&Row { entry: item.entry, head, query }, key, arguments);
                 #[unroll]
                 for word in 0..words {
-                    let key = first_key + min(lane_index() + comptime![word * 32], comptime![keys - 1]);
-                    let (bias, is_visible) = (mask_value(row, key, arguments, dtype), visible.holds(key));
-                    seen |= u32::cast_from(is_visible && !hides(bias)) << word;
-                    biased |= u32::cast_from(!is_visible || bias != 0.0);
+                    let bias =
+                        mask_value(address, visible.holds(key + comptime![32 * word]), comptime![32 * word], dtype);
+                    let is_in_tile = comptime![keys.is_multiple_of(32)] || lane_index() + comptime![32 * word] < keys;
+                    seen |= u32::cast_from(is_in_tile && !hides(bias)) << word;
+                    biased |= u32::cast_from(is_in_tile && bias != 0.0);
                 }
             }
         }
@@ -99,7 +106,8 @@ fn summarize(
         let address = summary + comptime![4 + 4 * u64::from(word)];
         store_if::<u64, u32>(lane_index() == 0, address, ballot((seen >> word) & 1 == 1), 4u32);
     }
-    let flags = flag(seen != 0, SEEN) | flag(biased != 0, BIASED) | flag(seen != comptime![(1u32 << words) - 1], HOLED);
+    let has_hole = seen != (1u32 << (keys - min(lane_index(), keys)).div_ceil(32)) - 1;
+    let flags = flag(seen != 0, SEEN) | flag(biased != 0, BIASED) | flag(has_hole, HOLED);
     store_if::<u64, u32>(lane_index() == 0, summary, flags, 4u32);
 }
 

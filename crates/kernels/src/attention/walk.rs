@@ -26,20 +26,17 @@ pub struct Walk {
 
 #[cube]
 impl Walk {
-    /// The walk of one of the `teams` that share an item. A whole warp takes it together.
-    pub fn new(
-        item: &Item,
-        team: u32,
-        arguments: &Arguments,
-        #[comptime] teams: u32,
-        #[comptime] keys: u32,
-        #[comptime] masked: bool,
-    ) -> Walk {
-        let (reach, step) = (item.reach(arguments), arguments.splits * teams);
+    /// The walk of one of the teams that share an item. A whole warp takes it together.
+    pub fn new(item: &Item, team: u32, arguments: &Arguments, #[comptime] keys: u32, #[comptime] masked: bool) -> Walk {
+        let (reach, step) = (item.reach(arguments), arguments.walks.value);
         // A short context goes to different blocks before it goes to a block's other teams.
-        let (own, first) = (team * arguments.splits + item.split, reach.start / keys);
+        let (own, first) = (team * arguments.splits.value + item.split, reach.start / keys);
+        let passed = arguments.walks.remainder(first);
+        if comptime![masked] {
+            wait_for_previous_kernel();
+        }
         let mut walk = Walk {
-            tile: first + (own + step - first % step) % step,
+            tile: first + select(own < passed, own + step, own) - passed,
             end_tile: select(reach.start < reach.end, reach.end.div_ceil(keys), 0u32),
             step,
             reach,

@@ -3,10 +3,10 @@
 //! A block is teams that walk different keys, each with tiles of its own. All of a team's warps load and decode, and
 //! those that have rows multiply. So one kernel, with one order of sums, serves from 1 to 16 queries.
 
-use super::halves::{self, LINE_BYTES, STRIP, Share};
+use super::halves::{self, LINE_BYTES, STRIP, Share, fresh_lane};
 use super::item::Item;
 use super::output::{self, Destination, RUN, partial_bytes};
-use super::softmax::{PIECE, Softmax, own_row};
+use super::softmax::{PIECE, Softmax, changes_sums, own_row};
 use super::variant::{Operand, Route, Variant};
 use super::walk::Walk;
 use super::{Arguments, Rows, blocks};
@@ -64,8 +64,10 @@ impl WarpTile {
     }
 
     /// Whether the sums and the scores fit beside what the assembler was seen to need for the rest.
-    pub(super) fn has_registers(self, v: Operand) -> bool {
-        self.strips * (8 * self.own_steps(v) + self.keys / 2 + 12) + 36 <= self.shape().registers
+    pub(super) fn has_registers(self, variant: Variant) -> bool {
+        let converts = [variant.k, variant.v].iter().any(|cache| cache.route() == Route::Converted);
+        let rest = 12 * self.strips + if converts { 44 + self.keys / 2 } else { 24 };
+        self.strips * (8 * self.own_steps(variant.v) + self.keys / 2 + 12) + rest <= self.shape().registers
     }
 
     fn area(self, start: u32, operand: Operand, panels: u32) -> Area {
@@ -174,31 +176,34 @@ pub fn attend(arguments: &Arguments, #[comptime] tile: WarpTile, #[comptime] var
     launch_dependents();
     let (queries, warp) = (declare_shared(), warp_index());
     let query_factors = queries + comptime![variant.q.tile_bytes(tile.rows())];
-    // Where rows are few, the warps that multiply then belong to different schedulers.
-    let (team, member) = (warp % teams, warp / teams);
+    // Each scheduler has warps of every team, and where rows are few it has one of those that multiply.
+    let (team, member) = (warp / team_warps, (warp + warp / team_warps) % team_warps);
     let memory = queries + comptime![tile.first_team(variant)] + team * comptime![value_area.end];
     let first_row = member / comptime![tile.value_warps] * comptime![tile.strips * STRIP];
     let first_panel = member % comptime![tile.value_warps] * comptime![tile.own_panels(variant.v)];
-    wait_for_previous_kernel();
 
     let item = Item::numbered(CUBE_POS_X, arguments);
     let keys = Supply::new(memory, member, &arguments.k, &item, arguments, tile, key_area);
     let values = Supply::new(memory, member, &arguments.v, &item, arguments, tile, value_area);
-    let mut walk = Walk::new(&item, team, arguments, teams, comptime![tile.keys], masked);
-    let mut ahead = Walk::new(&item, team, arguments, teams, comptime![tile.keys], masked);
+    let mut walk = Walk::new(&item, team, arguments, comptime![tile.keys], masked);
+    let mut ahead = Walk::new(&item, team, arguments, comptime![tile.keys], masked);
+    wait_for_previous_kernel();
     for stage in 0..comptime![stages - 1] {
         fetch_next(&mut ahead, &keys, &values, stage);
     }
     let share = Share::new(warp, comptime![teams * team_warps], comptime![tile.rows()]);
-    halves::convert_queries(
-        queries,
-        query_factors,
-        &item,
-        &share,
-        arguments,
-        comptime![variant.q],
-        comptime![variant.k.half()],
-    );
+    let warp_rows = comptime![tile.strips * STRIP];
+    if share.first_row / warp_rows * warp_rows < item.rows(arguments) {
+        halves::convert_queries(
+            queries,
+            query_factors,
+            &item,
+            &share,
+            arguments,
+            comptime![variant.q],
+            comptime![variant.k.half()],
+        );
+    }
     sync_cube();
 
     let has_rows = item.row(first_row, arguments).query < item.queries;
@@ -230,6 +235,8 @@ pub fn attend(arguments: &Arguments, #[comptime] tile: WarpTile, #[comptime] var
         walk.advance();
         stage = select(stage + 1 == stages, 0u32, stage + 1);
     }
+    // Finding the item again frees its registers for the loop.
+    let item = Item::numbered(unaligned::settled::<u32>(CUBE_POS_X), arguments);
     finish(
         &sums,
         &softmax,
@@ -278,34 +285,33 @@ fn multiply(sums: &mut Array<f32>, a: U32x4, b: U32x4, #[comptime] first: usize,
     }
 }
 
-/// Where a lane points `ldmatrix` for one `step` of 16 columns, in a strip of a tile of `rows`.
+/// Where a lane points `ldmatrix` in a tile, for its `row` and `chunk` of the first strip and step.
 #[cube]
-fn matrices(
-    tile: u32,
-    row: u32,
-    chunk: u32,
-    #[comptime] strip: u32,
-    #[comptime] step: u32,
-    #[comptime] rows: u32,
-) -> u32 {
-    let own = row * LINE_BYTES + ((chunk + comptime![step % 4 * 2]) ^ (row % 8)) * 16;
-    tile + own + comptime![(step / 4 * rows + strip * STRIP) * LINE_BYTES]
+fn first_matrices(tile: u32, row: u32, chunk: u32) -> u32 {
+    tile + row * LINE_BYTES + (chunk ^ (row % 8)) * 16
+}
+
+/// The same for another strip, and `step` of 16 columns, in a tile of `rows`.
+#[cube]
+fn matrices(first: u32, #[comptime] strip: u32, #[comptime] step: u32, #[comptime] rows: u32) -> u32 {
+    (first ^ comptime![step % 4 * 32]) + comptime![(step / 4 * rows + strip * STRIP) * LINE_BYTES]
 }
 
 #[cube]
 fn score(scores: &mut Array<f32>, queries: u32, keys: u32, #[comptime] tile: WarpTile, #[comptime] variant: Variant) {
-    let lane = lane_index();
+    let lane = fresh_lane();
+    let queries = first_matrices(queries, lane % 16, lane / 16);
+    let keys = first_matrices(keys, lane % 8 + lane / 16 * 8, lane / 8 % 2);
     #[unroll]
     for step in 0..comptime![variant.k.steps()] {
         let mut fragments = Sequence::<U32x4>::new();
         #[unroll]
         for strip in 0..comptime![tile.strips] {
-            fragments.push(load_matrices(matrices(queries, lane % 16, lane / 16, strip, step, comptime![tile.rows()])));
+            fragments.push(load_matrices(matrices(queries, strip, step, comptime![tile.rows()])));
         }
         #[unroll]
         for run in 0..comptime![tile.keys / STRIP] {
-            let both =
-                load_matrices(matrices(keys, lane % 8 + lane / 16 * 8, lane / 8 % 2, run, step, comptime![tile.keys]));
+            let both = load_matrices(matrices(keys, run, step, comptime![tile.keys]));
             #[unroll]
             for strip in 0..comptime![tile.strips as usize] {
                 let first = comptime![strip * (tile.keys / PIECE) as usize + 2 * run as usize];
@@ -326,9 +332,13 @@ fn accumulate(
     #[comptime] variant: Variant,
 ) {
     let (strips, steps) = comptime![(tile.strips as usize, tile.own_steps(variant.v) as usize)];
-    #[unroll]
-    for index in 0..comptime![strips * steps * 8] {
-        sums[index] *= corrections[comptime![index / (steps * 8) * 2 + index / 2 % 2]];
+    let lane = fresh_lane();
+    let values = first_matrices(values, lane % 16, lane / 16);
+    if changes_sums(corrections) {
+        #[unroll]
+        for index in 0..comptime![strips * steps * 8] {
+            sums[index] *= corrections[comptime![index / (steps * 8) * 2 + index / 2 % 2]];
+        }
     }
     #[unroll]
     for run in 0..comptime![tile.keys / STRIP] {
@@ -339,14 +349,7 @@ fn accumulate(
         }
         #[unroll]
         for step in 0..steps {
-            let address = matrices(
-                values,
-                lane_index() % 16,
-                lane_index() / 16,
-                run,
-                comptime![step as u32],
-                comptime![tile.keys],
-            );
+            let address = matrices(values, run, comptime![step as u32], comptime![tile.keys]);
             let both = load_transposed_matrices(address);
             #[unroll]
             for strip in 0..strips {
@@ -371,26 +374,28 @@ fn finish(
 ) {
     let (size, y, pieces) = comptime![(variant.v.size, variant.y, 2 * tile.own_steps(variant.v) as usize)];
     let (pitch, team_bytes) = comptime![(partial_bytes(size), tile.rows() * partial_bytes(size))];
-    let rows = min(arguments.queries * arguments.group - item.row_tile * arguments.tile_rows, arguments.tile_rows);
+    let rows = item.rows(arguments);
     let leads = first_column == 0 && lane_index().is_multiple_of(4);
     if comptime![tile.teams > 1] {
         sync_cube();
     }
-    #[unroll]
-    for row in 0..comptime![2 * tile.strips as usize] {
-        let mut own = Sequence::<F32x4>::new();
+    if first_row < rows {
         #[unroll]
-        for index in 0..pieces {
-            own.push(piece(sums, comptime![row / 2 * pieces + index]));
-        }
-        let (index, base, total) = (first_row + own_row(row), softmax.bases[row], softmax.total(row));
-        if comptime![tile.teams > 1] {
-            let address = shared + team * team_bytes + index * pitch;
-            let to = Destination::<u32>::partial(address, index < rows, leads, base, total, size);
-            output::store_row::<u32>(&to, &own, first_column, row);
-        } else {
-            let to = output::destination(&item.row(index, arguments), item, leads, base, total, arguments, size, y);
-            output::store_row::<u64>(&to, &own, first_column, row);
+        for row in 0..comptime![2 * tile.strips as usize] {
+            let mut own = Sequence::<F32x4>::new();
+            #[unroll]
+            for index in 0..pieces {
+                own.push(piece(sums, comptime![row / 2 * pieces + index]));
+            }
+            let (index, base, total) = (first_row + own_row(row), softmax.bases[row], softmax.total(row));
+            if comptime![tile.teams > 1] {
+                let address = shared + team * team_bytes + index * pitch;
+                let to = Destination::<u32>::partial(address, index < rows, leads, base, total, size);
+                output::store_row::<u32>(&to, &own, first_column, row);
+            } else {
+                let to = output::destination(&item.row(index, arguments), item, leads, base, total, arguments, size, y);
+                output::store_row::<u64>(&to, &own, first_column, row);
+            }
         }
     }
     if comptime![tile.teams > 1] {

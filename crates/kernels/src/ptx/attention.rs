@@ -61,6 +61,18 @@ pub fn reciprocal(x: f32) -> f32 {
     f(out)
 }
 
+/// Loads 2 or 4 bytes if `condition` holds, and otherwise gives `fallback` and reads nothing.
+#[cube]
+pub fn load_or(condition: bool, address: u64, #[comptime] fallback: u32, #[comptime] bytes: u32) -> u32 {
+    let bits = comptime![8 * bytes];
+    let out: u32;
+    gpu_asm!(
+        "{{ .reg .pred p; .reg .b32 t; setp.ne.b32 p, {wanted}, 0; mov.b32 t, {fallback}; @p ld.global.u{bits} t, [{from}]; mov.b32 {out}, t; }}",
+        out = out(_) out, wanted = in(_) r(u32::cast_from(condition)), from = in(_) l(address)
+    );
+    r(out)
+}
+
 /// As [`super::load_matrices`], with each matrix transposed.
 #[cube]
 pub fn load_transposed_matrices(address: u32) -> U32x4 {

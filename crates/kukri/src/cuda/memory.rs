@@ -98,8 +98,8 @@ impl Buffer {
         // Taken from the pool during a capture, the memory would exist only while the graph runs.
         let pooled = stream.foreign_capture()?.is_none();
         let _bound = context.bind()?;
-        // Packing reads whole words.
-        let (mut address, size) = (0, bytes.max(1).next_multiple_of(4));
+        // Kernels read a file's rows in aligned pieces of up to 16 bytes.
+        let (mut address, size) = (0, bytes.max(1).next_multiple_of(16));
         // SAFETY: the pool and the stream are alive.
         let status = unsafe {
             if pooled {
