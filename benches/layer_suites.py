@@ -135,6 +135,13 @@ LAYER_SUITES = {
             shapes=((1, 1024),),
             launches=("dependent", "plain"),
         ),
-        LayerSuite("ops", "The layer operations", floor=0.8, goal=0.9, milliseconds=10),
+        LayerSuite(
+            "ops",
+            "The layer operations",
+            floor=0.8,
+            goal=0.9,
+            flags="--m 8192 --n 4096 --dtype f32,f16",
+            milliseconds=10,
+        ),
     )
 }
