@@ -25,6 +25,40 @@ macro_rules! scalar_arguments {
 
 scalar_arguments!(u32, u64, f32);
 
+impl<A: Argument, B: Argument> Argument for (A, B) {
+    fn declare(builder: &mut KernelBuilder) -> Self::ExpandType {
+        (A::declare(builder), B::declare(builder))
+    }
+
+    fn push(&self, scalars: &mut ScalarBuilder) {
+        self.0.push(scalars);
+        self.1.push(scalars);
+    }
+}
+
+/// An array, which a kernel sees as a [`Sequence`].
+#[derive(Clone, Copy)]
+pub struct List<T, const N: usize>(pub [T; N]);
+
+impl<T: CubeType, const N: usize> CubeType for List<T, N> {
+    type ExpandType = <Sequence<T> as CubeType>::ExpandType;
+}
+
+impl<T: Argument, const N: usize> Argument for List<T, N> {
+    fn declare(builder: &mut KernelBuilder) -> Self::ExpandType {
+        let mut items = Sequence::<T>::__expand_new(&builder.scope);
+        for _ in 0..N {
+            let item = T::declare(builder);
+            items.__expand_push_method(&builder.scope, item);
+        }
+        items
+    }
+
+    fn push(&self, scalars: &mut ScalarBuilder) {
+        self.0.iter().for_each(|item| item.push(scalars));
+    }
+}
+
 /// Declares a struct whose fields are [`Argument`]s, as an [`Argument`].
 macro_rules! arguments {
     ($(#[$doc:meta])* pub struct $name:ident { $($(#[$field_doc:meta])* pub $field:ident: $type:ident,)* }) => {

@@ -5,6 +5,7 @@
 
 mod ampere;
 mod attention;
+pub mod layer;
 pub mod unaligned;
 
 pub use ampere::*;

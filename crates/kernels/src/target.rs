@@ -1,4 +1,7 @@
-//! The few operations of the portable decoders that have a faster form on CUDA.
+//! The few operations of the portable kernels that have a faster form on CUDA.
+
+pub mod math;
+pub mod memory;
 
 use crate::ptx;
 use cubecl::prelude::*;
@@ -35,6 +38,53 @@ fn widen_f16_by_fields(bits: u32) -> f32 {
     let exponent_gain = select(magnitude >= 0x7c00, 255u32 - 31u32, 127u32 - 15u32);
     let normal = (magnitude << 13) + (exponent_gain << 23);
     f32::reinterpret(select(magnitude < 0x400, subnormal, normal) | ((bits & 0x8000) << 16))
+}
+
+/// The bits of the nearest value of `dtype`, ties to even.
+#[cube]
+pub fn narrow(value: f32, #[comptime] dtype: DType, #[comptime] target: Target) -> u32 {
+    let bits = u32::reinterpret(value);
+    if comptime![dtype == DType::F32] {
+        bits
+    } else if comptime![target == Target::Cuda] {
+        ptx::narrow_pair(value, 0f32, dtype)
+    } else {
+        let magnitude = bits & 0x7fff_ffff;
+        let rounded = if comptime![dtype == DType::Bf16] {
+            round_off(magnitude, 16u32)
+        } else {
+            let normal = min(round_off(magnitude - comptime![(127u32 - 15) << 23], 13u32), 0x7c00u32);
+            let subnormal = round_off((magnitude & 0x7f_ffff) | 0x80_0000, 126 - clamp(magnitude >> 23, 96u32, 112u32));
+            select(magnitude >> 23 > 112, normal, subnormal)
+        };
+        select(magnitude > 0x7f80_0000, 0x7fffu32, rounded | ((bits >> 16) & 0x8000))
+    }
+}
+
+#[cube]
+fn round_off(number: u32, bits: u32) -> u32 {
+    (number + (1u32 << (bits - 1)) - 1 + ((number >> bits) & 1)) >> bits
+}
+
+/// Two floats as a pair of halves, with the first at the low end.
+#[cube]
+pub fn narrow_pair(first: f32, second: f32, #[comptime] half: DType, #[comptime] target: Target) -> u32 {
+    if comptime![target == Target::Cuda] {
+        ptx::narrow_pair(first, second, half)
+    } else {
+        narrow(first, half, target) | (narrow(second, half, target) << 16)
+    }
+}
+
+/// The word of the lane whose index differs in the bits of `mask`. The whole plane must call it.
+#[cube]
+pub fn shuffle_xor(word: u32, #[comptime] mask: u32, #[comptime] target: Target) -> u32 {
+    if comptime![target == Target::Cuda] { ptx::layer::shuffle_xor(word, mask) } else { plane_shuffle_xor(word, mask) }
+}
+
+#[cube]
+pub fn plane_greatest(word: u32, #[comptime] target: Target) -> u32 {
+    if comptime![target == Target::Cuda] { ptx::warp_max(word) } else { plane_max(word) }
 }
 
 /// Each of the low four nibbles of `selectors` picks one of the eight bytes, or zero if its top bit is set.

@@ -5,6 +5,7 @@
 
 use crate::Target;
 use crate::arguments::arguments;
+use crate::functions::activate;
 use crate::packed::STRIP;
 use crate::ptx::*;
 use crate::target::widen;
@@ -102,7 +103,7 @@ impl Output {
                         y += bias[half];
                     }
                     if comptime![epilogue.activation.is_some()] {
-                        y = activate(y, comptime![epilogue.activation.unwrap()]);
+                        y = activate(y, comptime![epilogue.activation.unwrap()], Target::Cuda);
                     }
                     if comptime![epilogue.residual.is_some()] {
                         y += residuals[comptime![i * 2 + half]];
@@ -206,19 +207,5 @@ pub fn load_values(values: &mut Sequence<f32>, address: u64, #[comptime] count: 
     #[unroll]
     for i in 0..count {
         values.push(widen(words[comptime![(i * bits / 32) as usize]] >> comptime![i * bits % 32], dtype, Target::Cuda));
-    }
-}
-
-#[cube]
-fn activate(x: f32, #[comptime] activation: Activation) -> f32 {
-    if comptime![activation.sigmoid_gate().is_some()] {
-        let (linear, cubic) = comptime![activation.sigmoid_gate().unwrap()];
-        let mut slope = comptime![-linear * std::f32::consts::LOG2_E].runtime();
-        if comptime![cubic != 0.0] {
-            slope += x * x * comptime![-cubic * std::f32::consts::LOG2_E];
-        }
-        x * logistic_base_2(x * slope)
-    } else {
-        select(x < 0.0, 0f32, x)
     }
 }

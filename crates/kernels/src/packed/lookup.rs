@@ -8,7 +8,7 @@ use super::rows::{Reader, Rows, Wide};
 use super::{CHUNK, Layout, Order, STRIP};
 use crate::Target;
 use crate::arguments::arguments;
-use crate::ptx::narrow_pair;
+use crate::target::narrow;
 use cubecl::prelude::*;
 use kukri_formats::DType;
 use kukri_formats::description::Home;
@@ -224,30 +224,4 @@ fn take_row(values: &mut Array<f32>, both: &Array<f32>, second: bool) {
         let first = comptime![index / 2 * 4 + index % 2];
         values[index] = select(second, both[comptime![first + 2]], both[first]);
     }
-}
-
-/// The bits of the nearest value of `dtype`, ties to even.
-#[cube]
-fn narrow(value: f32, #[comptime] dtype: DType, #[comptime] target: Target) -> u32 {
-    let bits = u32::reinterpret(value);
-    if comptime![dtype == DType::F32] {
-        bits
-    } else if comptime![target == Target::Cuda] {
-        narrow_pair(value, 0f32, dtype)
-    } else {
-        let magnitude = bits & 0x7fff_ffff;
-        let rounded = if comptime![dtype == DType::Bf16] {
-            round_off(magnitude, 16u32)
-        } else {
-            let normal = min(round_off(magnitude - comptime![(127u32 - 15) << 23], 13u32), 0x7c00u32);
-            let subnormal = round_off((magnitude & 0x7f_ffff) | 0x80_0000, 126 - clamp(magnitude >> 23, 96u32, 112u32));
-            select(magnitude >> 23 > 112, normal, subnormal)
-        };
-        select(magnitude > 0x7f80_0000, 0x7fffu32, rounded | ((bits >> 16) & 0x8000))
-    }
-}
-
-#[cube]
-fn round_off(number: u32, bits: u32) -> u32 {
-    (number + (1u32 << (bits - 1)) - 1 + ((number >> bits) & 1)) >> bits
 }
