@@ -69,7 +69,14 @@ formats! {
 #[test]
 fn the_kernel_lowers_to_metal() {
     for format in QuantizeOp::FORMATS {
-        let kernel = quantize::Kernel { format, from: DType::F16, wide_loads: true, wide_stores: true, shares: true };
+        let kernel = quantize::Kernel {
+            format,
+            from: DType::F16,
+            wide_loads: true,
+            wide_stores: true,
+            shares: true,
+            scatters: false,
+        };
         let source = Kernel::Quantize(kernel).metal_source().expect("the kernel is portable");
         assert!(source.contains("void kukri_quantize") && !source.contains("asm"), "{format}:\n{source}");
     }
@@ -108,7 +115,7 @@ fn check(format: Format, dtype: DType, views: &Views, shares: bool) {
     let [wide_loads, wide_stores] = views.wide;
     assert_eq!(
         launch.kernel,
-        Kernel::Quantize(quantize::Kernel { format, from: dtype, wide_loads, wide_stores, shares })
+        Kernel::Quantize(quantize::Kernel { format, from: dtype, wide_loads, wide_stores, shares, scatters: false })
     );
     // SAFETY: each buffer spans its view.
     unsafe { launch.run_on(&client, &buffers.each_ref()) };

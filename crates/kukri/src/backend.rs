@@ -69,7 +69,7 @@ pub(crate) trait Backend: Any + Send + Sync {
     /// There is at least one row to write.
     fn lookup(&self, op: &LookupOp, weight: &Storage, ids: Option<&Storage>, y: &Storage) -> Result<()>;
     /// There is at least one row to write, and the blocks do not overlap `x`.
-    fn quantize(&self, op: &QuantizeOp, x: &Storage, blocks: &Storage) -> Result<()>;
+    fn quantize(&self, op: &QuantizeOp, x: &Storage, ids: Option<&Storage>, blocks: &Storage) -> Result<()>;
     /// There is at least one output.
     fn linear(&self, op: &LinearOp, operands: &LinearOperands) -> Result<()>;
     /// There is at least one output.

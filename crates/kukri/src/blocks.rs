@@ -79,9 +79,16 @@ impl Blocks {
     ///
     /// A block with a value that is not finite, or too large for its scale, gets weights that are not finite.
     pub fn quantize_from(&self, x: &Tensor) -> Result<()> {
+        self.write(x, None)
+    }
+
+    pub(crate) fn write(&self, x: &Tensor, ids: Option<&Tensor>) -> Result<()> {
         self.0.device.check_holds("x", &x.device)?;
-        let op = QuantizeOp::new(&x.view, self.0.view)?;
-        if op.blocks.row_count() == 0 { Ok(()) } else { x.device.0.quantize(&op, &x.storage, &self.0.storage) }
+        let op = QuantizeOp::with_ids(&x.view, ids.map(|ids| &ids.view), self.0.view)?;
+        if op.x.element_count() == 0 {
+            return Ok(());
+        }
+        x.device.0.quantize(&op, &x.storage, ids.map(|ids| &ids.storage), &self.0.storage)
     }
 }
 

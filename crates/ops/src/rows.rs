@@ -28,6 +28,8 @@ impl LookupOp {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct QuantizeOp {
     pub x: View,
+    /// For each row of `x`, the i32 number of its row in its own matrix instead. One out of range writes nothing.
+    pub ids: Option<View>,
     pub blocks: WeightView,
 }
 
@@ -37,16 +39,35 @@ impl QuantizeOp {
         [Format::Q4_0, Format::Q4_1, Format::Q5_0, Format::Q5_1, Format::Q8_0, Format::IQ4_NL];
 
     pub fn new(x: &View, blocks: WeightView) -> Result<QuantizeOp> {
+        QuantizeOp::with_ids(x, None, blocks)
+    }
+
+    /// With `ids`, which repeat to the leading axes of `x`, its matrices may have any number of rows.
+    pub fn with_ids(x: &View, ids: Option<&View>, blocks: WeightView) -> Result<QuantizeOp> {
         if !QuantizeOp::FORMATS.contains(&blocks.format()) {
             return Err(Error::NoDeviceQuantizer(blocks.format()));
         }
-        if x.shape() != blocks.shape() {
-            let needs = "give values of the blocks' shape";
+        let (mut shape, axis) = (blocks.shape(), blocks.stack().len());
+        if let (Some(_), Some(&rows)) = (ids, x.shape().get(axis)) {
+            shape[axis] = rows;
+        }
+        if x.shape() != shape {
+            let needs =
+                if ids.is_some() { "give it the blocks' axes and columns" } else { "give values of the blocks' shape" };
             return Err(Error::Stack { operand: "x", actual: x.shape().to_vec(), weight: blocks.shape(), needs });
         }
         if !blocks.is_disjoint() {
             return Err(Error::OverlappingOutput(blocks.strides()[2 - blocks.stack().len()..].to_vec()));
         }
-        Ok(QuantizeOp { x: x.clone(), blocks })
+        // Its limits on the sides hold for `x` too.
+        WeightView::packed(blocks.format(), &shape)?;
+        let ids = ids.map(|ids| ids.broadcast("the tensor of ids", &shape[..=axis])).transpose()?;
+        Ok(QuantizeOp { x: x.clone(), ids, blocks })
+    }
+
+    /// As [`WeightView::lens`], for `x`.
+    pub fn lens(&self) -> [usize; 3] {
+        let [outer, inner, _] = self.blocks.lens();
+        [outer, inner, self.x.shape()[self.blocks.stack().len()]]
     }
 }

@@ -114,6 +114,31 @@ impl View {
         Ok(view)
     }
 
+    /// Repeats the view to `shape`, along new leading axes and those of length one. `operand` names it in the error.
+    pub fn broadcast(&self, operand: &'static str, shape: &[usize]) -> Result<View> {
+        let mut lens = self.shape.iter().rev().zip(shape.iter().rev());
+        if self.shape.len() > shape.len() || lens.any(|(&own, &len)| own != len && own != 1) {
+            let needs = format!("a shape that repeats to {shape:?}");
+            return Err(Error::Mismatch { operand, actual: self.shape.clone(), needs });
+        }
+        let mut strides = vec![0; shape.len() - self.shape.len()];
+        strides.extend(self.shape.iter().zip(&self.strides).map(|(&len, &stride)| if len == 1 { 0 } else { stride }));
+        View::new(self.dtype, shape, &strides, self.offset)
+    }
+
+    /// The same elements, as rows of one.
+    pub fn with_last_axis(&self) -> View {
+        View { shape: [&self.shape[..], &[1]].concat(), strides: [&self.strides[..], &[0]].concat(), ..*self }
+    }
+
+    /// The first place along an axis, which has one.
+    pub(crate) fn without_axis(&self, axis: usize) -> View {
+        let mut view = self.clone();
+        view.shape.remove(axis);
+        view.strides.remove(axis);
+        view
+    }
+
     /// Whether no two elements share a place.
     pub(crate) fn is_disjoint(&self) -> bool {
         nests(self.shape.iter().copied().zip(self.strides.iter().copied()))

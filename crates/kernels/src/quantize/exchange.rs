@@ -68,25 +68,31 @@ impl<N: Size, Out: Int> Exchange<N, Out> {
         own
     }
 
-    /// Stores the blocks of the first `present` threads.
+    /// Stores the blocks of the first `present` threads, but for those that have no place.
     pub fn store(
         &mut self,
         out: &mut [Out],
         start: usize,
+        has_place: bool,
         words: &Array<u32>,
         present: u32,
         #[comptime] kernel: Kernel,
     ) {
         let stores = comptime![kernel.stores()];
         let own = (UNIT_POS * stores) as usize;
-        self.out_shifts[UNIT_POS as usize] = start - own;
+        // No block's shift is as far below zero.
+        let nowhere = 0usize.runtime() - comptime![(THREADS * stores) as usize];
+        self.out_shifts[UNIT_POS as usize] = select(has_place, start - own, nowhere);
         put::<Out>(&mut self.encoded, own, words, kernel);
         sync_cube();
         #[unroll]
         for turn in 0..stores {
             // Past the end a thread repeats the last store: a branch would put the turns' latencies end to end.
             let store = min(UNIT_POS + comptime![turn * THREADS], present * stores - 1);
-            out[self.out_shifts[(store / stores) as usize] + store as usize] = self.encoded[store as usize];
+            let (shift, encoded) = (self.out_shifts[(store / stores) as usize], self.encoded[store as usize]);
+            if comptime![!kernel.scatters] || shift != nowhere {
+                out[shift + store as usize] = encoded;
+            }
         }
     }
 }

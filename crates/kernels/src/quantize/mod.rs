@@ -9,7 +9,7 @@ mod levels;
 
 use crate::arguments::{Argument, arguments};
 use crate::compile::slice;
-use crate::ptx::wait_for_previous_kernel;
+use crate::target::memory::{Count, load_word_if, take_turn};
 use crate::target::widen;
 use crate::{Launch, Shape, Target};
 use cubecl::prelude::*;
@@ -35,14 +35,8 @@ pub struct Kernel {
     /// Whether it uses shared memory, to coalesce its loads and stores and to look up levels. CubeCL's SPIR-V for that
     /// is valid only where a driver has `VK_KHR_workgroup_memory_explicit_layout`.
     pub shares: bool,
-}
-
-arguments! {
-    /// In halves, since portable kernels have no 64-bit integers.
-    pub struct Count {
-        pub low: u32,
-        pub high: u32,
-    }
+    /// Whether ids choose the rows of blocks.
+    pub scatters: bool,
 }
 
 arguments! {
@@ -60,6 +54,10 @@ arguments! {
         pub x: Rows,
         pub load_stride: Count,
         pub out: Rows,
+        /// In bytes.
+        pub ids: Rows,
+        /// In each matrix of blocks.
+        pub out_rows: u32,
         pub blocks: Count,
         pub row_blocks: u32,
         pub rows: u32,
@@ -67,22 +65,22 @@ arguments! {
     }
 }
 
-/// Buffers: that of `x`, then that of the blocks, of which there is at least one.
+/// Buffers: that of `x`, that of the blocks, and that of the ids if there are any. `x` has at least one row.
 ///
-/// Only the alignment of their `addresses` matters. For `shares`, see [`Kernel::shares`]. A thread block takes 4,096
+/// Only the alignment of the first two `addresses` matters. For `shares`, see [`Kernel::shares`]. A thread block takes 4,096
 /// values, so a portable backend, which has at most 65,535 of them, takes nearly 2²⁸.
 pub fn launch(op: &QuantizeOp, addresses: [u64; 2], shares: bool) -> Launch {
-    let (from, lens) = (op.x.dtype(), op.blocks.lens());
-    let (&column_stride, leading) = op.x.strides().split_last().expect("x has the blocks' shape");
-    let mut x_strides = [0; 3];
-    x_strides[3 - leading.len()..].copy_from_slice(leading);
+    let (from, lens) = (op.x.dtype(), op.lens());
+    let (&column_stride, leading) = op.x.strides().split_last().expect("x has the blocks' axes");
     // In bytes. The stride of an axis with one place means nothing, and must not count against alignment.
-    let steps = |offset: usize, strides: [usize; 3], size: usize| {
-        let [outer, inner, row] = std::array::from_fn(|axis| if lens[axis] > 1 { strides[axis] } else { 0 });
+    let steps = |lens: [usize; 3], offset: usize, strides: &[usize], size: usize| {
+        let stride = |axis: usize| if lens[axis] > 1 { strides[axis + strides.len() - 3] } else { 0 };
+        let [outer, inner, row] = std::array::from_fn(stride);
         [offset, outer, inner, row].map(|step| step * size)
     };
-    let x = steps(op.x.offset(), x_strides, from.size());
-    let out = steps(op.blocks.raw_offset().expect("the blocks are raw"), op.blocks.strides(), 1);
+    let x = steps(lens, op.x.offset(), leading, from.size());
+    let ids = op.ids.as_ref().map(|ids| steps(lens, ids.offset(), ids.strides(), size_of::<i32>()));
+    let out = steps(op.blocks.lens(), op.blocks.raw_offset().expect("the blocks are raw"), &op.blocks.strides(), 1);
     let is_aligned = |address: u64, steps: [usize; 4], bytes: usize| {
         steps.into_iter().chain([address as usize]).all(|step| step.is_multiple_of(bytes))
     };
@@ -92,13 +90,16 @@ pub fn launch(op: &QuantizeOp, addresses: [u64; 2], shares: bool) -> Launch {
         wide_loads: column_stride == 1 && is_aligned(addresses[0], x, WIDE_BYTES),
         wide_stores: is_aligned(addresses[1], out, 2),
         shares,
+        scatters: ids.is_some(),
     };
     let row_blocks = op.blocks.columns() / BLOCK;
-    let blocks = op.blocks.row_count() * row_blocks;
+    let blocks = lens.iter().product::<usize>() * row_blocks;
     let arguments = Arguments {
         x: Rows::new(x, kernel.load_bytes()),
         load_stride: column_stride.into(),
         out: Rows::new(out, kernel.store_bytes()),
+        ids: Rows::new(ids.unwrap_or_default(), 1),
+        out_rows: op.blocks.rows() as u32,
         blocks: blocks.into(),
         row_blocks: row_blocks as u32,
         rows: lens[2] as u32,
@@ -112,7 +113,7 @@ impl Kernel {
     pub(crate) fn shape(self) -> Shape {
         // A search holds each value twice, and narrow loads need many addresses at once.
         let resident = if has_levels(self.format) || !self.wide_loads { 5 } else { 7 };
-        Shape { buffers: 2, ..Shape::new("kukri_quantize", THREADS, resident) }
+        Shape { buffers: 2 + usize::from(self.scatters), ..Shape::new("kukri_quantize", THREADS, resident) }
     }
 
     pub(crate) fn define(self, builder: &mut KernelBuilder, target: Target) {
@@ -128,8 +129,11 @@ impl Kernel {
     }
 
     fn define_with<In: Int, const N: usize, Out: Int>(self, b: &mut KernelBuilder, target: Target) {
-        let (x, mut out, arguments) = (slice(b), slice(b), Arguments::declare(b));
-        quantize::expand::<In, Const<N>, Out>(&b.scope, &x, &mut out, &arguments, self, target);
+        let (x, mut out) = (slice(b), slice(b));
+        // Without ids, any slice will do in their place, since it is never read.
+        let ids = if self.scatters { slice(b) } else { x.expand.into() };
+        let arguments = Arguments::declare(b);
+        quantize::expand::<In, Const<N>, Out>(&b.scope, &x, &mut out, &ids, &arguments, self, target);
     }
 
     fn load_bytes(self) -> usize {
@@ -155,27 +159,10 @@ impl Kernel {
     }
 }
 
-impl From<usize> for Count {
-    fn from(count: usize) -> Count {
-        Count { low: count as u32, high: (count as u64 >> 32) as u32 }
-    }
-}
-
 impl Rows {
     fn new(bytes: [usize; 4], unit: usize) -> Rows {
         let [offset, outer_stride, inner_stride, row_stride] = bytes.map(|bytes| Count::from(bytes / unit));
         Rows { offset, outer_stride, inner_stride, row_stride }
-    }
-}
-
-#[cube]
-impl Count {
-    fn get(&self, #[comptime] target: Target) -> usize {
-        if comptime![target == Target::Cuda] {
-            ((u64::cast_from(self.high) << 32) | u64::cast_from(self.low)) as usize
-        } else {
-            self.low as usize
-        }
     }
 }
 
@@ -193,6 +180,7 @@ impl Rows {
 fn quantize<In: Int, N: Size, Out: Int>(
     x: &[Vector<In, N>],
     out: &mut [Out],
+    ids: &[u32],
     arguments: &Arguments,
     #[comptime] kernel: Kernel,
     #[comptime] target: Target,
@@ -211,9 +199,10 @@ fn quantize<In: Int, N: Size, Out: Int>(
     let (outer, inner) = (matrix / arguments.inner, matrix % arguments.inner);
     let x_start =
         arguments.x.start(outer, inner, row, target) + column * comptime![kernel.loads() as usize] * load_stride;
-    let out_start = arguments.out.start(outer, inner, row, target) + column * comptime![kernel.stores() as usize];
-    if comptime![target == Target::Cuda] {
-        wait_for_previous_kernel();
+    take_turn(target);
+    let mut out_row = row;
+    if comptime![kernel.scatters] {
+        out_row = load_word_if(true, ids, arguments.ids.start(outer, inner, row, target), target);
     }
 
     let mut values = Sequence::<f32>::new();
@@ -232,9 +221,11 @@ fn quantize<In: Int, N: Size, Out: Int>(
 
     let words = encode_block(&values, &levels, comptime![kernel.format], target);
 
+    let out_start = arguments.out.start(outer, inner, out_row, target) + column * comptime![kernel.stores() as usize];
+    let has_place = out_row < arguments.out_rows;
     if comptime![kernel.shares] {
-        exchange.store(out, out_start, &words, present, kernel);
-    } else if UNIT_POS < present {
+        exchange.store(out, out_start, has_place, &words, present, kernel);
+    } else if UNIT_POS < present && has_place {
         put::<Out>(out, out_start, &words, kernel);
     }
 }

@@ -128,8 +128,8 @@ impl<S: Simd> Backend for Cpu<S> {
         rows::lookup(op, &self.weights(op.weight, weight, &turn), ids.map(Storage::get), y.get(), &turn)
     }
 
-    fn quantize(&self, op: &QuantizeOp, x: &Storage, blocks: &Storage) -> Result<()> {
-        rows::quantize(op, x.get(), blocks.get(), &Turn::wait())
+    fn quantize(&self, op: &QuantizeOp, x: &Storage, ids: Option<&Storage>, blocks: &Storage) -> Result<()> {
+        rows::quantize(op, x.get(), ids.map(Storage::get), blocks.get(), &Turn::wait())
     }
 
     fn linear(&self, op: &LinearOp, operands: &LinearOperands) -> Result<()> {

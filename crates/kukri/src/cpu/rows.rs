@@ -2,7 +2,7 @@
 
 use super::layout::CHUNK;
 use super::memory::{Buffer, Grid, zeroed};
-use super::pool::Turn;
+use super::pool::{Turn, thread_count};
 use super::simd::LANES;
 use super::weights::{Scratch, Weights};
 use crate::{Matrix, Result};
@@ -76,23 +76,38 @@ impl<'a> Reader<'a> {
     }
 }
 
-pub fn quantize(op: &QuantizeOp, x: &Buffer, blocks: &Buffer, turn: &Turn) -> Result<()> {
+pub fn quantize(op: &QuantizeOp, x: &Buffer, ids: Option<&Buffer>, blocks: &Buffer, turn: &Turn) -> Result<()> {
     let (columns, column_stride) = (op.blocks.columns(), op.x.strides()[op.x.shape().len() - 1]);
     let x = x.grid(View2 { dtype: op.x.dtype(), rows: 1, columns, row_stride: 0, column_stride, offset: 0 }, turn);
-    in_runs(turn, op.blocks.row_count(), columns, |rows| {
+    // Takes rows of `x`, each with its row of blocks.
+    let write = |rows: &mut dyn Iterator<Item = (usize, usize)>| {
         let mut values = zeroed(columns)?;
-        for row in rows {
-            x.read(op.x.position(row * columns), 0, &mut values);
+        for (from, to) in rows {
+            x.read(op.x.position(from * columns), 0, &mut values);
             // SAFETY: validation leaves the rows apart from each other and from `x`, and no other task has this one.
-            let bytes = unsafe { blocks.slice_mut(op.blocks.row_span(row), turn) };
+            let bytes = unsafe { blocks.slice_mut(op.blocks.row_span(to), turn) };
             Matrix::quantize_row(op.blocks.format(), &values, bytes)?;
         }
         Ok(())
+    };
+    let Some((ids, view)) = ids.zip(op.ids.as_ref()) else {
+        return in_runs(turn, op.blocks.row_count(), columns, |rows| write(&mut rows.map(|row| (row, row))));
+    };
+    let (ids, [.., x_rows], rows) = (ids.indices(0, turn), op.lens(), op.blocks.rows());
+    let place = |row| Some((row, row / x_rows * rows + ids.index(view.position(row)).filter(|&id| id < rows)?));
+    in_shares(turn, op.x.element_count(), |is_own| {
+        write(&mut (0..view.element_count()).filter_map(place).filter(|&(_, to)| is_own(to)))
     })
 }
 
+/// Deals the rows that ids may name among the threads, so that no two write the same one.
+pub fn in_shares(turn: &Turn, values: usize, task: impl Fn(&dyn Fn(usize) -> bool) -> Result<()> + Sync) -> Result<()> {
+    let shares = values.div_ceil(TASK_VALUES).min(thread_count());
+    turn.try_for_each(shares, |share| task(&|row| row % shares == share))
+}
+
 /// Deals `count` items of `len` values each to the threads.
-fn in_runs(turn: &Turn, count: usize, len: usize, task: impl Fn(Range<usize>) -> Result<()> + Sync) -> Result<()> {
+pub fn in_runs(turn: &Turn, count: usize, len: usize, task: impl Fn(Range<usize>) -> Result<()> + Sync) -> Result<()> {
     let run_len = TASK_VALUES.div_ceil(len);
     turn.try_for_each(count.div_ceil(run_len), |index| task(index * run_len..count.min((index + 1) * run_len)))
 }

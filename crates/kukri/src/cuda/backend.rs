@@ -146,8 +146,8 @@ impl Backend for Cuda {
         self.judged(packed, &WeightView::packed(view.format(), &view.shape())?)
     }
 
-    fn quantize(&self, op: &QuantizeOp, x: &Storage, blocks: &Storage) -> Result<()> {
-        self.write_blocks(op, x, blocks)
+    fn quantize(&self, op: &QuantizeOp, x: &Storage, ids: Option<&Storage>, blocks: &Storage) -> Result<()> {
+        self.write_blocks(op, x, ids, blocks)
     }
 
     fn pack(&self, matrix: &Matrix, view: &WeightView) -> Result<Storage> {

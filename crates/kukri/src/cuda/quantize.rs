@@ -8,12 +8,13 @@ use kukri_kernels::quantize;
 use kukri_ops::QuantizeOp;
 
 impl Cuda {
-    pub fn write_blocks(&self, op: &QuantizeOp, x: &Storage, blocks: &Storage) -> Result<()> {
-        let buffers = [x, blocks].map(|storage| storage.get::<Buffer>().address);
-        let launch = quantize::launch(op, buffers, true);
+    pub fn write_blocks(&self, op: &QuantizeOp, x: &Storage, ids: Option<&Storage>, blocks: &Storage) -> Result<()> {
+        let operands = [x, blocks, ids.unwrap_or(x)];
+        let buffers = operands.map(|storage| storage.get::<Buffer>().address);
+        let launch = quantize::launch(op, [buffers[0], buffers[1]], true);
         // Compile before taking the queue, so that other threads go on.
         self.context().function(&launch.kernel)?;
-        self.queue.submit([x, blocks], 0, |stream, _| {
+        self.queue.submit(operands, 0, |stream, _| {
             // SAFETY: the views lie within their buffers, and the kernel waits for the previous one before it reads.
             unsafe { self.context().launch(&launch, &buffers, stream, self.dependent) }
         })
