@@ -30,6 +30,16 @@ impl Indices {
         self.0.narrow(axis, range).map(Indices)
     }
 
+    /// As [`Tensor::as_strided`].
+    pub fn as_strided(&self, shape: &[usize], strides: &[usize], offset: usize) -> Result<Indices> {
+        self.0.as_strided(shape, strides, offset).map(Indices)
+    }
+
+    /// Waits for the device and returns the ids in row-major order.
+    pub fn to_vec(&self) -> Result<Vec<i32>> {
+        Ok(self.0.to_f32()?.into_iter().map(|carrier| carrier.to_bits() as i32).collect())
+    }
+
     /// Replaces all the ids, which must lie with no gaps, after the work that is already queued.
     pub fn write(&self, ids: &[i32]) -> Result<()> {
         let Tensor { device, storage, view } = &self.0;

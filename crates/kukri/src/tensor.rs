@@ -73,6 +73,11 @@ impl Tensor {
         Ok(self.with_view(self.view.transpose(a, b)?))
     }
 
+    /// A view that repeats this one to `shape`, along new leading axes and those of length one.
+    pub fn broadcast(&self, shape: &[usize]) -> Result<Tensor> {
+        Ok(self.with_view(self.view.broadcast("the tensor", shape)?))
+    }
+
     /// Any view between this tensor's first and last elements, starting `offset` elements after the first.
     pub fn as_strided(&self, shape: &[usize], strides: &[usize], offset: usize) -> Result<Tensor> {
         let view = View::new(self.dtype(), shape, strides, self.view.offset().saturating_add(offset))?;
@@ -103,7 +108,7 @@ impl Tensor {
         self.storage.is(&other.storage) && a.start < b.end && b.start < a.end
     }
 
-    fn with_view(&self, view: View) -> Tensor {
+    pub(crate) fn with_view(&self, view: View) -> Tensor {
         Tensor { device: self.device.clone(), storage: self.storage.clone(), view }
     }
 }

@@ -1,19 +1,165 @@
-//! The kernels of the layer operations.
+//! The kernels of the layer operations. All are portable; those that compare or add across a row need planes of 32.
+//!
+//! `share` deals a row's values among threads, `operands` moves them, and `combine` joins them. Each other file is
+//! one kernel, with the function that plans it.
 
-use crate::{Shape, Target};
+mod combine;
+mod map;
+mod merge;
+mod operands;
+mod pick;
+mod reduce;
+mod rope;
+mod runs;
+mod share;
+mod sort;
+
+use crate::arguments::Argument;
+use crate::{Launch, Shape, Target};
 use cubecl::prelude::*;
+use kukri_ops::layer::{INPUTS, Kind, LayerOp, Operand};
+use operands::{Access, Form};
+use share::{Deal, Pattern};
+
+/// A launch's buffers: the op's inputs, what the launch before it wrote, and what it writes itself.
+const BUFFERS: usize = INPUTS + 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Kernel {}
+pub enum Kernel {
+    Map(map::Kernel),
+    Reduce(reduce::Kernel),
+    Rope(rope::Kernel),
+    Pick(pick::Kernel),
+    Sort(sort::Kernel),
+    Merge(merge::Kernel),
+}
 
 impl Kernel {
     pub(crate) fn shape(self) -> Shape {
-        match self {}
+        let (name, threads, registers) = match self {
+            Kernel::Map(kernel) => ("kukri_map", map::THREADS, kernel.registers()),
+            Kernel::Reduce(kernel) => ("kukri_reduce", kernel.pattern.threads(), kernel.registers()),
+            Kernel::Rope(kernel) => ("kukri_rope", kernel.units.threads(), 128),
+            Kernel::Pick(kernel) => ("kukri_pick", kernel.pattern.threads(), 128),
+            Kernel::Sort(kernel) => ("kukri_sort", kernel.pattern.lanes, 128),
+            Kernel::Merge(kernel) => ("kukri_merge", kernel.pattern.threads(), 64),
+        };
+        let alone = Shape::new(name, threads, 1);
+        Shape { buffers: BUFFERS, registers: alone.registers.min(registers), ..alone }
     }
 
     pub(crate) fn is_portable(self) -> bool {
-        match self {}
+        true
     }
 
-    pub(crate) fn define(self, _builder: &mut KernelBuilder, _target: Target) {}
+    pub(crate) fn define(self, builder: &mut KernelBuilder, target: Target) {
+        let (operands, mut y) = operands::declare(builder);
+        macro_rules! define {
+            ($module:ident, $kernel:ident) => {{
+                let arguments = <$module::Arguments as Argument>::declare(builder);
+                $module::$module::expand(&builder.scope, &operands, &mut y, &arguments, $kernel, target)
+            }};
+        }
+        match self {
+            Kernel::Map(kernel) => define!(map, kernel),
+            Kernel::Reduce(kernel) => define!(reduce, kernel),
+            Kernel::Rope(kernel) => define!(rope, kernel),
+            Kernel::Pick(kernel) => define!(pick, kernel),
+            Kernel::Sort(kernel) => define!(sort, kernel),
+            Kernel::Merge(kernel) => define!(merge, kernel),
+        }
+    }
+}
+
+/// An operation with at least one output, and where its buffers start. Only their alignment changes the plan.
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    pub op: LayerOp,
+    pub addresses: [u64; INPUTS + 1],
+}
+
+/// Launches that run in order. The last writes the output, and the others take turns with two areas of scratch.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub launches: Vec<Launch>,
+    area_bytes: usize,
+}
+
+impl Plan {
+    fn single(launch: Launch) -> Plan {
+        Plan { launches: vec![launch], area_bytes: 0 }
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        self.area_bytes * (self.launches.len() - 1).min(2)
+    }
+}
+
+impl Call {
+    pub fn plan(&self) -> Plan {
+        match self.op.kind {
+            Kind::Map(_) | Kind::Gather(_) | Kind::Scatter(_) => Plan::single(map::launch(self)),
+            Kind::Reduce(reduction, number) => reduce::plan(self, reduction, number),
+            Kind::Rope(rotation) => Plan::single(rope::launch(self, &rotation)),
+            Kind::Sort { order, keep } => runs::plan(self, order, keep),
+        }
+    }
+
+    /// The addresses of the buffers of one of the plan's launches. The scratch starts on a multiple of 16 bytes.
+    pub fn buffers(&self, plan: &Plan, launch: usize, scratch: u64) -> [u64; BUFFERS] {
+        let area = |launch: usize| scratch + (launch % 2 * plan.area_bytes) as u64;
+        let [a, b, c, d, y] = self.addresses;
+        [
+            a,
+            b,
+            c,
+            d,
+            launch.checked_sub(1).map_or(y, area),
+            if launch + 1 < plan.launches.len() { area(launch) } else { y },
+        ]
+    }
+
+    /// An input, or after them the output.
+    fn operand(&self, slot: usize) -> Option<Operand> {
+        self.op.inputs.get(slot).copied().unwrap_or(Some(self.op.y))
+    }
+
+    /// The values that fill 16 bytes in the widest of some operands.
+    fn piece_len(&self, slots: &[usize]) -> u32 {
+        let sizes = slots.iter().filter_map(|&slot| Some(self.operand(slot)?.dtype.size()));
+        16 / sizes.max().unwrap_or(4) as u32
+    }
+
+    /// Whether each row of an operand starts where a piece of `len` values can be moved whole.
+    fn is_aligned(&self, slot: usize, operand: &Operand, len: u32) -> bool {
+        let size = operand.dtype.size();
+        let indexed = match (self.op.kind, slot) {
+            (Kind::Gather(table), 0) | (Kind::Scatter(table), INPUTS) => table.row_stride,
+            _ => 0,
+        };
+        let steps = operand.strides.into_iter().chain([indexed]).map(|stride| stride * size);
+        let start = self.addresses[slot] as usize + operand.offset * size;
+        steps.chain([start]).all(|step| step.is_multiple_of((len as usize * size).min(16)))
+    }
+
+    /// The widest way to move an operand's pieces.
+    fn form(&self, slot: usize, pattern: Pattern) -> Option<Form> {
+        let operand = self.operand(slot)?;
+        let access = match operand.column_stride {
+            0 if slot < INPUTS => Access::Repeated,
+            1 if pattern.has_pieces() && self.is_aligned(slot, &operand, pattern.len) => Access::Wide,
+            _ => Access::Narrow,
+        };
+        Some(Form { dtype: operand.dtype, access })
+    }
+
+    /// The form of the first input or of the output, which every such op has.
+    fn own_form(&self, slot: usize, pattern: Pattern) -> Form {
+        self.form(slot, pattern).expect("the op has this operand")
+    }
+
+    fn launch(&self, kernel: Kernel, deal: Deal, blocks: u32, shared_bytes: u32, arguments: impl Argument) -> Launch {
+        let frame = operands::frame(std::array::from_fn(|slot| self.operand(slot)), deal);
+        Launch::new(crate::Kernel::Layer(kernel), blocks, shared_bytes, &(frame, arguments))
+    }
 }

@@ -1,5 +1,6 @@
 //! From finished sums to the output: bias, activation, residual and rounding.
 
+use super::layer::functions::activate;
 use super::memory::{Buffer, Grid};
 use super::pool::Turn;
 use crate::Activation;
@@ -57,13 +58,5 @@ impl<'a> Epilogue<'a> {
     pub unsafe fn clear(&self, token: &Axis) {
         // SAFETY: validation leaves the tokens of Y apart.
         unsafe { self.y.clear(token.y) }
-    }
-}
-
-fn activate(activation: Activation, values: &mut [f32]) {
-    match activation.sigmoid_gate() {
-        // Not `max`, which would hide a NaN.
-        None => values.iter_mut().for_each(|x| *x = if *x < 0.0 { 0.0 } else { *x }),
-        Some((a, b)) => values.iter_mut().for_each(|x| *x /= 1.0 + (-*x * (a + b * *x * *x)).exp()),
     }
 }

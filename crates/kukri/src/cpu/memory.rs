@@ -144,8 +144,13 @@ impl Grid<'_> {
 
     /// The i32 that a row starts with, unless it is negative.
     pub fn index(&self, row: usize) -> Option<usize> {
+        usize::try_from(self.integer(row)).ok()
+    }
+
+    /// The i32 that a row starts with.
+    pub fn integer(&self, row: usize) -> i32 {
         // SAFETY: the element lies in the buffer, is aligned as it is, and no task writes to ids.
-        usize::try_from(unsafe { self.run(row, 0, 1).0.cast::<i32>().read() }).ok()
+        unsafe { self.run(row, 0, 1).0.cast::<i32>().read() }
     }
 
     /// Reads the first `values.len()` of `columns`.

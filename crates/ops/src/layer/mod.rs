@@ -1,11 +1,12 @@
 //! The operations of a layer besides its products and attention.
 
 mod expression;
+mod op;
+pub mod reference;
+mod rope;
+mod space;
 
 pub use expression::{Binary, Expression, LOG_SERIES, Program, Step, TANH_SERIES, TANH_SERIES_END, Unary};
-
-/// The most inputs of one operation.
-pub const INPUTS: usize = 4;
-
-#[derive(Clone, Debug)]
-pub enum LayerOp {}
+pub use op::{INPUTS, Kind, LayerOp, NormKind, Order, Reduction, Table};
+pub use rope::{Pairing, Ramp, RopeOptions, Rotation, Sections, Yarn};
+pub use space::{AXES, MAX_ELEMENTS, Operand, broadcast_shape};

@@ -1,0 +1,124 @@
+//! Sorting, as far as it is asked for. `pick` or `sort` turns each segment of a row into a *run* of its first values
+//! in order, and `merge` joins neighbouring runs until a row has one.
+//!
+//! A value's *key* is an integer that is greater the earlier the value comes. Zero means that there is no value.
+
+use super::operands::{Form, Input, Output};
+use super::share::{FEW_VALUES, PLANE, Pattern, Share};
+use super::{Call, Plan, merge, pick, sort};
+use crate::arguments::arguments;
+use cubecl::prelude::*;
+use kukri_ops::layer::Order;
+
+/// A key and its column.
+pub const ENTRY_BYTES: u32 = 8;
+/// Each value that is picked costs a pass over the registers.
+const MOST_PICKED: usize = 8;
+
+arguments! {
+    /// The runs that a launch writes, or has written.
+    pub struct Runs {
+        /// In a row.
+        pub count: u32,
+        /// The columns that each was chosen from.
+        pub span: u32,
+        /// The entries that each has room for. Only a row's last may have fewer.
+        pub len: u32,
+        /// One, or minus one if small values come first.
+        pub direction: u32,
+    }
+}
+
+impl Runs {
+    pub fn new(columns: usize, span: usize, keep: usize, direction: u32) -> Runs {
+        let span = span.min(columns);
+        Runs { count: columns.div_ceil(span) as u32, span: span as u32, len: keep.min(span) as u32, direction }
+    }
+
+    pub fn entries(&self) -> usize {
+        self.count as usize * self.len as usize
+    }
+}
+
+pub fn plan(call: &Call, order: Order, keep: usize) -> Plan {
+    let op = &call.op;
+    // The result is exact, so the pattern may depend on the number of rows.
+    let least_lanes = if op.rows() * op.columns < FEW_VALUES || keep > MOST_PICKED { PLANE } else { 1 };
+    let row = Pattern::for_row(op.columns, call.piece_len(&[0]), least_lanes);
+    let pattern = if keep <= MOST_PICKED { pick::pattern(row) } else { sort::pattern(row, op.columns, keep) };
+    let direction = if order == Order::Descending { 1 } else { u32::MAX };
+    let mut runs = Runs::new(op.columns, pattern.span() as usize, keep, direction);
+    let first = if keep <= MOST_PICKED { pick::launch } else { sort::launch };
+    let (mut launches, mut entries) = (vec![first(call, pattern, runs)], 0);
+    while runs.count > 1 {
+        entries = runs.entries().max(entries);
+        let (launch, merged) = merge::launch(call, runs, keep);
+        launches.push(launch);
+        runs = merged;
+    }
+    Plan { launches, area_bytes: op.rows() * entries * ENTRY_BYTES as usize }
+}
+
+#[cube]
+impl Runs {
+    pub fn keys(&self, x: &Input, share: &Share, #[comptime] form: Form) -> Array<u32> {
+        let values = x.read(share, form);
+        let mut keys = Array::<u32>::new(comptime![share.pattern.values()]);
+        #[unroll]
+        for index in 0..comptime![share.pattern.values()] {
+            // Both zeros get one key, and so does every NaN.
+            let size = min(u32::reinterpret(values[index]) & 0x7fff_ffff, comptime![f32::INFINITY.to_bits() + 1]);
+            let sign = select(values[index] < 0f32, 0u32 - self.direction, self.direction);
+            keys[index] = select(share.has(index), size * sign + 0x8000_0000u32, 0u32);
+        }
+        keys
+    }
+
+    /// Puts a value at its `rank` in a run of the share's row, unless that is too late or it has no key.
+    pub fn put(&self, y: &mut Output, share: &Share, run: u32, rank: u32, entry: Entry, #[comptime] is_last: bool) {
+        let wanted = entry.key != 0 && rank < self.len;
+        if is_last {
+            y.write_one(wanted, share, rank, entry.column, 4u32);
+        } else {
+            let mut words = Sequence::<u32>::new();
+            words.push(entry.key);
+            words.push(entry.column);
+            y.write_record(wanted, self.start(share.row, run) + rank as usize, &words, comptime![share.target]);
+        }
+    }
+
+    /// The number of a run's first entry in scratch.
+    pub fn start(&self, row: u32, run: u32) -> usize {
+        (row * self.count + run) as usize * self.len as usize
+    }
+}
+
+#[derive(CubeType)]
+pub struct Entry {
+    pub key: u32,
+    pub column: u32,
+}
+
+/// The greatest of a thread's keys.
+#[cube]
+pub fn greatest(keys: &Array<u32>, #[comptime] count: usize) -> u32 {
+    let mut best = 0u32;
+    #[unroll]
+    for index in 0..count {
+        best = max(best, keys[index]);
+    }
+    best
+}
+
+/// The first of the share's columns with that key, or a number beyond every column.
+#[cube]
+pub fn first_with(keys: &Array<u32>, key: u32, share: &Share) -> u32 {
+    let count = comptime![share.pattern.values()];
+    let mut distance = 0x8000_0000u32;
+    #[unroll]
+    for step in 0..count {
+        let index = comptime![count - 1 - step];
+        distance = select(keys[index] == key, comptime![share.pattern.column(index)], distance);
+    }
+    share.first as u32 + distance
+}
