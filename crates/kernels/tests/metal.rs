@@ -2,7 +2,9 @@
 
 use kukri_formats::{DType, Format};
 use kukri_kernels::packed::{self, Layout, Lookup};
-use kukri_kernels::{Architecture, Kernel};
+use kukri_kernels::{Architecture, Kernel, layer, quantize};
+use kukri_ops::layer::{Expression, LayerOp, NormKind, Order, Pairing, RopeOptions};
+use kukri_ops::{Result, View};
 
 fn portable_kernels(format: Format) -> [Kernel; 4] {
     let layout = Layout::new(format);
@@ -11,9 +13,31 @@ fn portable_kernels(format: Format) -> [Kernel; 4] {
         .map(Kernel::Packed)
 }
 
+/// Each kind of kernel, access and function.
+fn layer_kernels() -> Result<Vec<Kernel>> {
+    let halves = |shape: &[usize]| View::contiguous(DType::F16, shape);
+    let words = |shape: &[usize]| View::contiguous(DType::F32, shape);
+    let (x, odd, heads, ids) = (halves(&[8, 8])?, words(&[2, 20_001])?, halves(&[8, 1, 16])?, words(&[8])?);
+    let ([a, b], neox) = (Expression::inputs(), RopeOptions { pairing: Pairing::Neox, ..RopeOptions::default() });
+    let ops = [
+        LayerOp::map(a.gelu().tanh() / b.softplus(), &[&x, &ids], &x)?,
+        LayerOp::map(a, &[&x.transpose(0, 1)?], &x)?,
+        LayerOp::gather(&x, &ids, &x)?,
+        LayerOp::norm(NormKind::Layer, 0.0, &x, [Some(&ids); 2], &x)?,
+        LayerOp::softmax(1.0, &odd, [Some(&odd), None, None], &odd)?,
+        LayerOp::rope(neox, &heads, &ids, Some(&ids), &heads)?,
+        LayerOp::sort(Order::Descending, &x, &words(&[8, 1])?)?,
+        LayerOp::sort(Order::Descending, &odd, &words(&[2, 40])?)?,
+    ];
+    let launches = ops.into_iter().flat_map(|op| layer::Call { op, addresses: [0; 5] }.plan().launches);
+    let (format, from) = (Format::Q8_0, DType::F32);
+    let scatter = quantize::Kernel { format, from, wide_loads: true, wide_stores: true, shares: true, scatters: true };
+    Ok(launches.map(|launch| launch.kernel).chain([Kernel::Quantize(scatter)]).collect())
+}
+
 #[test]
 fn portable_kernels_emit_metal_with_no_ptx() {
-    for kernel in Format::variety().flat_map(portable_kernels) {
+    for kernel in Format::variety().flat_map(portable_kernels).chain(layer_kernels().unwrap()) {
         let source = kernel.metal_source().expect("the kernel is portable");
         let entry = format!("void {}", kernel.shape().name);
         assert!(source.contains("[[kernel]]") && source.contains(&entry), "{kernel:?} has no entry:\n{source}");

@@ -1,3 +1,73 @@
-pub fn uses() -> Vec<(String, Vec<kukri::cuda::kernels::Kernel>)> {
-    Vec::new()
+//! The kernels that a model's layer operations use, for one token and for a prompt.
+
+use kukri::DType::{self, Bf16, F16, F32};
+use kukri::Format;
+use kukri::cuda::kernels::{Kernel, layer::Call, quantize};
+use kukri::layer::{Expression, NormKind, Order, Pairing, RopeOptions, Sections};
+use kukri::ops::{Result, View, layer::LayerOp};
+
+const HIDDEN: usize = 4096;
+const VOCABULARY: usize = 248_320;
+
+pub fn uses() -> Vec<(String, Vec<Kernel>)> {
+    let mut uses = Vec::new();
+    for (tokens, dtype) in [(1, F32), (4096, F32), (4096, Bf16)] {
+        for (name, op) in ops(tokens, dtype).expect("the operands agree") {
+            let kernels = Call { op, addresses: [0; 5] }.plan().launches.iter().map(|launch| launch.kernel).collect();
+            uses.push((format!("layers::{name}_{dtype}_m{tokens}"), kernels));
+        }
+    }
+    for format in [Format::Q8_0, Format::IQ4_NL] {
+        let kernel =
+            quantize::Kernel { format, from: F32, wide_loads: true, wide_stores: true, shares: true, scatters: true };
+        uses.push((format!("layers::scatter_{format}"), vec![Kernel::Quantize(kernel)]));
+    }
+    uses
+}
+
+fn ops(tokens: usize, dtype: DType) -> Result<Vec<(&'static str, LayerOp)>> {
+    let rows = |columns| View::contiguous(dtype, &[tokens, columns]);
+    let ids = |columns| View::contiguous(F32, &[tokens, columns]);
+    let (x, odd, logits, heads) =
+        (rows(HIDDEN)?, rows(4099)?, rows(VOCABULARY)?, View::contiguous(dtype, &[tokens, 32, 128])?);
+    let (weight, positions) = (View::contiguous(F32, &[HIDDEN])?, View::contiguous(F32, &[tokens])?);
+    let (mask, cache) = (View::contiguous(F16, x.shape())?, View::contiguous(F16, &[8192, HIDDEN])?);
+    let (wide, own_weight) = (rows(14336)?, View::contiguous(dtype, &[14336])?);
+    let transposed = View::contiguous(dtype, &[HIDDEN, tokens])?.transpose(0, 1)?;
+    let ([a, b], plain) = (Expression::inputs(), RopeOptions::default());
+    let neox = RopeOptions { pairing: Pairing::Neox, ..plain };
+    let sections = RopeOptions {
+        rotated: Some(64),
+        sections: Some(Sections { pairs: [11, 11, 10, 0], interleaved: true }),
+        ..neox
+    };
+    let norm = |kind, x: &View, affine| LayerOp::norm(kind, 1e-6, x, affine, x);
+    let best = |columns, keep| LayerOp::sort(Order::Descending, &rows(columns)?, &ids(keep)?);
+    Ok(vec![
+        ("add", LayerOp::map(a + b, &[&x, &x], &x)?),
+        ("softplus", LayerOp::map(a.softplus(), &[&x], &x)?),
+        ("clamped_swiglu", LayerOp::map(a.clamped_swiglu(b, 1.702, 7.0), &[&x, &x], &x)?),
+        ("odd_div", LayerOp::map(a / b, &[&odd, &rows(1)?], &odd)?),
+        ("transpose", LayerOp::map(a, &[&transposed], &x)?),
+        ("gather", LayerOp::gather(&cache, &positions, &x)?),
+        ("scatter", LayerOp::scatter(&x, &positions, &cache)?),
+        ("rms_norm", norm(NormKind::Rms, &x, [Some(&weight), None])?),
+        ("own_rms_norm", norm(NormKind::Rms, &x, [Some(&own_weight.narrow(0, 0..HIDDEN)?), None])?),
+        ("layer_norm", norm(NormKind::Layer, &x, [Some(&weight); 2])?),
+        ("wide_layer_norm", norm(NormKind::Layer, &wide, [Some(&own_weight); 2])?),
+        ("long_rms_norm", norm(NormKind::Rms, &logits, [Some(&logits), None])?),
+        ("l2_norm", norm(NormKind::L2, &heads, [None; 2])?),
+        ("softmax", LayerOp::softmax(0.1, &x, [Some(&mask), None, None], &x)?),
+        ("sinks_softmax", LayerOp::softmax(0.1, &x, [Some(&mask), Some(&rows(1)?), Some(&rows(1)?)], &x)?),
+        ("odd_softmax", LayerOp::softmax(0.1, &odd, [Some(&odd), None, None], &odd)?),
+        ("long_softmax", LayerOp::softmax(1.0, &logits, [None; 3], &logits)?),
+        ("sum", LayerOp::sum(&x, &rows(1)?)?),
+        ("rope", LayerOp::rope(plain, &heads, &positions, Some(&weight), &heads)?),
+        ("rope_neox", LayerOp::rope(neox, &heads, &positions, None, &heads)?),
+        ("rope_sections", LayerOp::rope(sections, &heads, &View::contiguous(F32, &[4, tokens])?, None, &heads)?),
+        ("argmax", best(VOCABULARY, 1)?),
+        ("experts", best(128, 8)?),
+        ("top_k", best(VOCABULARY, 40)?),
+        ("argsort", best(128, 128)?),
+    ])
 }
