@@ -7,7 +7,7 @@ mod stack;
 mod subject;
 
 pub use args::Args;
-pub(super) use check::spread;
+pub(super) use check::{activations, spread};
 
 use super::{measured::Measured, pace::Launch, timing};
 use crate::{source, table::Output};
