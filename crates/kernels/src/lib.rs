@@ -7,6 +7,7 @@ mod arguments;
 pub mod attention;
 pub mod ceilings;
 mod compile;
+mod divisor;
 mod functions;
 mod kernel;
 pub mod layer;

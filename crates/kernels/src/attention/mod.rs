@@ -6,7 +6,6 @@
 //! the main loops in `warps` and `hopper` know of it. They share `softmax` and `output`.
 
 mod blocks;
-mod divisor;
 mod halves;
 mod hopper;
 mod item;
@@ -27,8 +26,8 @@ pub use warps::WarpTile;
 
 use crate::Shape;
 use crate::arguments::{Argument, arguments};
+use crate::divisor::Divisor;
 use cubecl::prelude::*;
-use divisor::Divisor;
 use kukri_formats::DType;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -10,7 +10,9 @@ use super::survey::{hides, mask_address, mask_value};
 use super::variant::Variant;
 use super::walk::Walk;
 use crate::ptx::*;
+use crate::{Target, functions::unary};
 use cubecl::prelude::*;
+use kukri_ops::layer::Unary;
 use std::f32::consts::LOG2_E;
 
 /// Keys in a piece.
@@ -19,8 +21,6 @@ pub const PIECE: u32 = 8;
 pub const LOWEST_BASE: f32 = -3e38;
 /// Beyond this, rounding a scaled score could move its exponential by any factor.
 const STEEP: f32 = 4_194_304.0;
-/// Below this, tanh is nearer to its series than to what the logistic function gives.
-const SMALL_TANH: f32 = 0.05;
 
 /// Each array has an entry for each of a lane's rows.
 #[derive(CubeType)]
@@ -119,7 +119,7 @@ impl Softmax {
         for index in 0..comptime![if variant.capped { 2 * pieces * self.rows } else { 0 }] {
             let (row, key) = comptime![(index / (2 * pieces), index % (2 * pieces))];
             let slot = comptime![slot(row, key, pieces)];
-            scores[slot] = tanh(scores[slot] * self.factors[row]);
+            scores[slot] = unary(scores[slot] * self.factors[row], Unary::Tanh, Target::Cuda);
         }
         if comptime![variant.sloped_distance] || walk.is_biased(&self.common_reach) {
             #[unroll]
@@ -265,11 +265,4 @@ fn slope(head: u32, arguments: &Arguments) -> f32 {
     let whole = arguments.whole_heads;
     let steps = select(head < whole, f32::cast_from(head + 1), f32::cast_from(head - whole) + 0.5);
     exponential(steps * arguments.slope_step)
-}
-
-/// The instruction of that name is off by 5e-4, which a cap multiplies.
-#[cube]
-fn tanh(x: f32) -> f32 {
-    let series = fma(x * x * comptime![-1.0f32 / 3.0], x, x);
-    select(f32::abs(x) < SMALL_TANH, series, fma(logistic_base_2(x * comptime![2.0 * LOG2_E]), -2f32, 1f32))
 }

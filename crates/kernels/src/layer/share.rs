@@ -5,6 +5,7 @@
 
 use crate::Target;
 use crate::arguments::arguments;
+use crate::divisor::Divisor;
 use crate::target::memory::Count;
 use cubecl::prelude::*;
 use kukri_ops::layer::AXES;
@@ -92,29 +93,6 @@ impl Pattern {
             Walk::Values => self.column(index),
             Walk::Down => index as u32 / self.len,
         }
-    }
-}
-
-arguments! {
-    /// Divides numbers under 2³¹ with one multiplication.
-    pub struct Divisor {
-        pub value: u32,
-        pub magic: u32,
-        pub shift: u32,
-    }
-}
-
-impl Divisor {
-    pub fn new(value: usize) -> Divisor {
-        let (value, power) = (value as u64, value.next_power_of_two() as u64);
-        Divisor { value: value as u32, magic: (((power - value) << 32) / value + 1) as u32, shift: power.ilog2() }
-    }
-}
-
-#[cube]
-impl Divisor {
-    pub fn quotient(&self, number: u32) -> u32 {
-        (u32::mul_hi(number, self.magic) + number) >> self.shift
     }
 }
 
@@ -241,21 +219,5 @@ impl Share {
 
     pub fn only_if(&self, wanted: bool) -> Share {
         self.moved(self.at_0, self.first, select(wanted, self.left, 0u32), comptime![self.pattern])
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_divisor_is_exact_up_to_2_to_the_31() {
-        for value in [1, 2, 3, 7, 641, 4096, 248_320, (1 << 30) - 1, (1 << 30) + 1, (1 << 31) - 1] {
-            let (Divisor { magic, shift, .. }, last) = (Divisor::new(value as usize), i32::MAX as u32);
-            for number in [0, value - 1, value, last / value * value - 1, last / value * value, last] {
-                let high = ((u64::from(number) * u64::from(magic)) >> 32) as u32;
-                assert_eq!((high + number) >> shift, number / value, "{number} / {value}");
-            }
-        }
     }
 }

@@ -1,5 +1,6 @@
 //! What attention needs beyond a product: transposed operands, named barriers and a softmax's arithmetic.
 
+use super::layer::{shuffle_xor, special};
 use super::{U32x4, accumulator_list, f, l, r, value};
 use cubecl::prelude::*;
 use kukri_formats::DType;
@@ -7,9 +8,7 @@ use kukri_formats::DType;
 /// The float of the lane whose index differs in `bit`.
 #[cube]
 pub fn exchange(own: f32, #[comptime] bit: u32) -> f32 {
-    let out: f32;
-    gpu_asm!("shfl.sync.bfly.b32 {}, {}, {bit}, 31, -1;", out(_) out, in(_) f(own), options(nomem));
-    f(out)
+    f32::reinterpret(shuffle_xor(u32::reinterpret(own), bit))
 }
 
 /// The first lane of the warp in which `condition` holds, or 32.
@@ -56,9 +55,7 @@ pub fn exponential(x: f32) -> f32 {
 /// `1 / x` in one instruction, to a unit in the last place.
 #[cube]
 pub fn reciprocal(x: f32) -> f32 {
-    let out: f32;
-    gpu_asm!("rcp.approx.ftz.f32 {}, {};", out(_) out, in(_) f(x), options(pure, nomem));
-    f(out)
+    special(x, "rcp.approx.ftz")
 }
 
 /// Loads 2 or 4 bytes if `condition` holds, and otherwise gives `fallback` and reads nothing.

@@ -23,11 +23,6 @@ pub fn load_if<T: CubePrimitive>(wanted: bool, address: u64, #[comptime] bytes: 
     value::<T>(out)
 }
 
-#[cube]
-pub fn prefetch(address: u64) {
-    gpu_asm!("prefetch.global.L2 [{}];", in(_) l(address));
-}
-
 /// The word of the lane whose index differs in the bits of `mask`.
 #[cube]
 pub fn shuffle_xor(word: u32, #[comptime] mask: u32) -> u32 {

@@ -46,7 +46,7 @@ pub fn take_turn(#[comptime] target: Target) {
 #[cube]
 pub fn prefetch(buffer: &[u32], byte: usize, #[comptime] target: Target) {
     if comptime![target == Target::Cuda] {
-        ptx::layer::prefetch(address_of::<u32>(buffer) + byte as u64);
+        ptx::unaligned::prefetch(address_of::<u32>(buffer) + byte as u64);
     }
 }
 

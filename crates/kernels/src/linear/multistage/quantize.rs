@@ -86,8 +86,8 @@ pub fn quantize(arguments: &Arguments, #[comptime] kernel: Quantizing) {
         largest = max(largest, u32::reinterpret(values[i]) & 0x7fff_ffff);
         sum += values[i];
     }
-    largest = max(largest, of_neighbour(largest, 1u32));
-    largest = max(largest, of_neighbour(largest, 2u32));
+    largest = max(largest, layer::shuffle_xor(largest, 1u32));
+    largest = max(largest, layer::shuffle_xor(largest, 2u32));
     let scale = f32::reinterpret(largest) * comptime![1.0f32 / 127.0];
     let reciprocal = 1.0 / scale;
 
@@ -116,15 +116,9 @@ pub fn quantize(arguments: &Arguments, #[comptime] kernel: Quantizing) {
     if comptime![kernel.quarter_sums > 0] {
         let steps = comptime![4 / kernel.quarter_sums];
         if comptime![steps == 2] {
-            sum += f32::reinterpret(of_neighbour(u32::reinterpret(sum), 1u32));
+            sum += f32::reinterpret(layer::shuffle_xor(u32::reinterpret(sum), 1u32));
         }
         let address = to + u64::cast_from(4 * QUANTIZED_LINE_BYTES + step / steps * 4);
         store_if::<u64, u32>(wanted && step % steps == 0, address, select(exists, round_tf32(sum), 0u32), 4u32);
     }
-}
-
-/// From another thread of the same quarter.
-#[cube]
-fn of_neighbour(word: u32, #[comptime] bit: u32) -> u32 {
-    shuffle(word, lane_index() ^ bit, 32u32)
 }

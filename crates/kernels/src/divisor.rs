@@ -7,22 +7,28 @@ arguments! {
     /// It divides numbers under 2³¹.
     pub struct Divisor {
         pub value: u32,
-        pub multiplier: u32,
+        pub magic: u32,
         pub shift: u32,
+    }
+}
+
+impl Divisor {
+    pub fn new(value: usize) -> Divisor {
+        let (value, power) = (value as u64, value.next_power_of_two() as u64);
+        Divisor { value: value as u32, magic: (((power - value) << 32) / value + 1) as u32, shift: power.ilog2() }
     }
 }
 
 impl From<u32> for Divisor {
     fn from(value: u32) -> Divisor {
-        let shift = 31 + u64::from(value).next_power_of_two().ilog2();
-        Divisor { value, multiplier: (1u64 << shift).div_ceil(value.into()) as u32, shift }
+        Divisor::new(value as usize)
     }
 }
 
 #[cube]
 impl Divisor {
     pub fn quotient(&self, number: u32) -> u32 {
-        u32::cast_from((u64::cast_from(number) * u64::cast_from(self.multiplier)) >> u64::cast_from(self.shift))
+        (u32::mul_hi(number, self.magic) + number) >> self.shift
     }
 
     pub fn remainder(&self, number: u32) -> u32 {
@@ -37,9 +43,9 @@ mod tests {
     #[test]
     fn it_is_exact_on_both_sides_of_the_highest_multiple() {
         for value in (1..3000).chain([65_535, 65_537, (1 << 30) - 1, 1 << 30, (1 << 30) + 1, (1 << 31) - 1]) {
-            let (Divisor { multiplier, shift, .. }, top) = (value.into(), i32::MAX as u32);
+            let (Divisor { magic, shift, .. }, top) = (value.into(), i32::MAX as u32);
             for number in [0, value - 1, value, top / value * value - 1, top / value * value, top] {
-                assert_eq!(((u64::from(number) * u64::from(multiplier)) >> shift) as u32, number / value);
+                assert_eq!((((u64::from(number) * u64::from(magic)) >> 32) as u32 + number) >> shift, number / value);
             }
         }
     }
