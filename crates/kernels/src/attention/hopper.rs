@@ -12,7 +12,7 @@ use super::walk::Walk;
 use super::{Arguments, Rows, blocks, output};
 use crate::Shape;
 use crate::linear::ring::{BARRIER_BYTES, Ring, SECOND_RING_BARRIERS, publish_barriers};
-use crate::ptx::unaligned::prefetch;
+use crate::ptx::unaligned::{prefetch, settled};
 use crate::ptx::*;
 use cubecl::prelude::*;
 
@@ -341,7 +341,8 @@ fn wait_for_keys(keys: &Ring, walk: &Walk) {
 /// The scores' accumulators follow the sums'.
 #[cube]
 fn start_scores(queries: u32, keys: u32, #[comptime] tile: HopperTile, #[comptime] variant: Variant) {
-    let (a, b) = (matrix_descriptor(queries, 16u32), matrix_descriptor(keys, 16u32));
+    // Otherwise the queries' descriptors would all be kept, in registers that large heads do not have.
+    let (a, b) = (matrix_descriptor(settled::<u32>(queries), 16u32), matrix_descriptor(keys, 16u32));
     wgmma_fence();
     #[unroll]
     for step in 0..comptime![variant.k.steps()] {

@@ -193,7 +193,10 @@ impl Softmax {
     ) -> f32 {
         let (pieces, is_scaled) = comptime![(self.pieces, self.variant.v.is_scaled())];
         let factor = self.factor(arguments, row);
-        let mut largest = self.largest[row];
+        // Two chains halve the wait before the first exponential.
+        let mut chains = Array::<f32>::new(2usize);
+        chains[0usize] = self.largest[row];
+        chains[1usize] = self.largest[row];
         #[unroll]
         for key in 0..comptime![2 * pieces] {
             let slot = comptime![slot(row, key, pieces)];
@@ -201,8 +204,9 @@ impl Softmax {
                 let exponent = i32::reinterpret(key_factor(value_factors, key)) >> 23;
                 scores[slot] = fma(f32::cast_from(exponent - 127), reciprocal(factor), scores[slot]);
             }
-            largest = max(largest, scores[slot]);
+            chains[comptime![key % 2]] = max(chains[comptime![key % 2]], scores[slot]);
         }
+        let mut largest = max(chains[0usize], chains[1usize]);
         largest = max(largest, exchange(largest, 1u32));
         largest = max(largest, exchange(largest, 2u32));
 
