@@ -1,13 +1,11 @@
 //! Whether a weight's energy lies in so few directions that int8 activations are too coarse for it.
 //!
-//! Rounding costs a token 5e-3 of its result on average. Where a few directions hold most of a weight's energy, as in
+//! Rounding costs a token 5e-3 or 6e-3 of its result on average. Where a few directions hold most of a weight's energy, as in
 //! an embedding table, nothing averages: a token nearly orthogonal to them has a small result but the usual error.
 
 use std::array::from_fn;
 
-/// The logarithm of a token's error varies by 1/√rank, so from here on the bound of 1e-2 is over 5 deviations away.
-const SAFE_RANK: f64 = 80.0;
-/// Enough random tokens to estimate a rank near [`SAFE_RANK`] to a tenth.
+/// Enough random tokens to estimate a rank near 100 to a tenth.
 pub const PROBES: usize = 32;
 /// With fewer outputs the bound is on all tokens together, and that does average.
 pub const MIN_ROWS: usize = 64;
@@ -17,13 +15,14 @@ pub fn probe_value(index: usize) -> f32 {
     scramble(index) as i32 as f32 / 2e9
 }
 
-/// Whether the effective rank, (Σσ²)² / Σσ⁴, is too low, by the probes' results. Not so if they are zero or not finite.
-pub fn is_low(results: &[impl AsRef<[f32]>]) -> bool {
+/// Whether the effective rank, (Σσ²)² / Σσ⁴, is under `safe_rank`, by the probes' results. Not so if they are zero
+/// or not finite. The logarithm of a token's error varies by 1/√rank.
+pub fn is_low(results: &[impl AsRef<[f32]>], safe_rank: f64) -> bool {
     // On average, and up to a common factor, a result times itself is Σσ², and times another it is ±√Σσ⁴.
     let product = |a: usize, b: usize| dot(results[a].as_ref(), results[b].as_ref());
     let energy = (0..PROBES).map(|a| product(a, a)).sum::<f64>() / PROBES as f64;
     let pairs = (0..PROBES).flat_map(|a| (0..a).map(move |b| product(a, b).powi(2)));
-    energy * energy < SAFE_RANK * pairs.sum::<f64>() / (PROBES * (PROBES - 1) / 2) as f64
+    energy * energy < safe_rank * pairs.sum::<f64>() / (PROBES * (PROBES - 1) / 2) as f64
 }
 
 /// Over whole runs of eight, and in f64, where no square of a finite result overflows.

@@ -15,6 +15,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 /// A token and its remainder, side by side in a tile.
 pub const LIMBS: usize = 2;
 
+/// From here on the bound of 1e-2 is over 5 deviations away.
+const SAFE_RANK: f64 = 80.0;
 /// The error that a token may have on the sample, which leaves room for the other rows to differ.
 const SAFE_ERROR: f64 = 7e-3;
 /// The panels that stand for the whole weight.
@@ -77,7 +79,7 @@ impl Sample<'_> {
     }
 
     fn has_low_rank(&self, probes: &[Quantized], crew: Crew) -> bool {
-        rank::is_low(&self.multiply(probes, crew))
+        rank::is_low(&self.multiply(probes, crew), SAFE_RANK)
     }
 
     /// Drops from a tile the remainders that are not needed, and returns how many limbs each token is left with.

@@ -10,6 +10,8 @@ use kukri_ops::WeightView;
 use rayon::prelude::*;
 use std::sync::Arc;
 
+/// From here on the bound of 1e-2 is 5 deviations from the 6e-3 that groups of 64 cost.
+const SAFE_RANK: f64 = 110.0;
 /// The shortest group of any format that has an offset.
 const GROUP: usize = 16;
 
@@ -55,5 +57,5 @@ fn has_low_rank(weight: &Weight) -> Result<bool> {
     let probes = Tensor::from_f32(&weight.device, &values, &[PROBES, k], DType::F32)?;
     let strides = [&[0; 2][..stack.len()], &[k, 1]].concat();
     let results = linear(&probes.as_strided(&[stack, &[PROBES, k]].concat(), &strides, 0)?, weight)?.to_f32()?;
-    Ok(results.par_chunks(PROBES * n).any(|matrix| rank::is_low(&matrix.chunks(n).collect::<Vec<_>>())))
+    Ok(results.par_chunks(PROBES * n).any(|matrix| rank::is_low(&matrix.chunks(n).collect::<Vec<_>>(), SAFE_RANK)))
 }
