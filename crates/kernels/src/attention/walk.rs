@@ -84,7 +84,8 @@ impl Walk {
     /// Whether any row sees the tile's key number `index`. The others must become zeros.
     pub fn sees(&self, index: u32) -> bool {
         if comptime![self.masked] {
-            let word = load::<u64, u32>(self.summary(self.tile) + u64::cast_from(4 + index / 32 * 4), 4u32);
+            let address = self.summary(self.tile) + u64::cast_from(4 + index / 32 * 4);
+            let word = load_or(self.flags & HOLED != 0, address, u32::MAX, 4u32);
             (word >> (index % 32)) & 1 == 1
         } else {
             self.reach.holds(self.first_key() + index)
