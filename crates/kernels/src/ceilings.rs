@@ -10,6 +10,9 @@ use kukri_formats::DType;
 pub(crate) const THREADS: u32 = 256;
 const LOADS_IN_FLIGHT: u32 = 8;
 const TOKENS: u32 = 256;
+/// A thread's independent sums of f32, and its steps on each in a round, which dwarf the loop's own instructions.
+const CHAINS: usize = 8;
+const STEPS: usize = 32;
 const OPERAND_BYTES: u32 = TOKENS * 128;
 
 arguments! {
@@ -39,6 +42,36 @@ pub fn multiply(address: u64, gpu: &Gpu, rounds: u32) -> (Launch, f64) {
     );
     let per_round = 2 * (THREADS / 2) * TOKENS * 64;
     (launch, f64::from(gpu.multiprocessors) * f64::from(rounds) * f64::from(per_round))
+}
+
+/// The same for multiply-adds in f32, without tensor cores.
+pub fn multiply_f32(address: u64, gpu: &Gpu, rounds: u32) -> (Launch, f64) {
+    let blocks = 2 * gpu.multiprocessors;
+    let launch = Launch::new(Kernel::F32Ceiling, blocks, 0, &Probe { address, rounds, ..Probe::default() });
+    (launch, f64::from(blocks * THREADS) * f64::from(rounds) * (2 * CHAINS * STEPS) as f64)
+}
+
+#[cube]
+pub(crate) fn multiply_floats(probe: &Probe) {
+    let mut sums = Array::<f32>::new(CHAINS);
+    #[unroll]
+    for chain in 0..CHAINS {
+        sums[chain] = f32::reinterpret(noise(UNIT_POS * CHAINS as u32 + chain as u32));
+    }
+    let term = f32::reinterpret(noise(!UNIT_POS));
+    for _round in 0..probe.rounds {
+        #[unroll]
+        for index in 0..comptime![CHAINS * STEPS] {
+            // A factor in the instruction spares a register's port.
+            sums[comptime![index % CHAINS]] = fma(sums[comptime![index % CHAINS]], -0.999f32, term);
+        }
+    }
+    let mut digest = 0u32;
+    #[unroll]
+    for chain in 0..CHAINS {
+        digest ^= u32::reinterpret(sums[chain]);
+    }
+    keep(digest, probe);
 }
 
 #[cube]

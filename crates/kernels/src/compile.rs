@@ -65,6 +65,10 @@ pub fn define(kernel: &Kernel, architecture: Option<Architecture>) -> KernelDefi
             let probe = ceilings::Probe::declare(b);
             ceilings::read_memory::expand(&b.scope, &probe);
         }
+        Kernel::F32Ceiling => {
+            let probe = ceilings::Probe::declare(b);
+            ceilings::multiply_floats::expand(&b.scope, &probe);
+        }
         Kernel::MultiplyCeiling => {
             let probe = ceilings::Probe::declare(b);
             ceilings::multiply_noise::expand(&b.scope, &probe, architecture.is_some_and(Architecture::has_wgmma));

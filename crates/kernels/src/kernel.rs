@@ -21,6 +21,7 @@ pub enum Kernel {
     Exact(ExactKernel),
     ReadCeiling,
     MultiplyCeiling,
+    F32Ceiling,
 }
 
 /// What the compiler and the launch must agree on.
@@ -63,6 +64,7 @@ impl Kernel {
             Kernel::Exact(_) => ExactKernel::shape(),
             Kernel::ReadCeiling => Shape::new("kukri_read_ceiling", ceilings::THREADS, 1),
             Kernel::MultiplyCeiling => Shape::new("kukri_multiply_ceiling", ceilings::THREADS, 1),
+            Kernel::F32Ceiling => Shape::new("kukri_f32_ceiling", ceilings::THREADS, 1),
         }
     }
 

@@ -1,5 +1,7 @@
 //! Attention on a cache of keys and values.
 
+mod plain;
+
 use crate::backend::{AttentionOperands, Storage};
 use crate::{Alibi, Blocks, DType, Device, Error, Format, Indices, Result, Tensor};
 use kukri_ops::{AttentionOp, AttentionOptions, AttentionViews, WeightView};
@@ -129,8 +131,7 @@ impl<'a> Attention<'a> {
 
     /// Queues attention on the device of `q`. Its output has the shape of `q`, with the values' head size.
     pub fn apply(&self, q: &Tensor) -> Result<Tensor> {
-        let shape = AttentionOp::output_shape(&q.view, &self.v.rows("v")?);
-        let y = Tensor::unwritten(&q.device, &shape, self.output_dtype.unwrap_or(q.dtype()))?;
+        let y = self.output(q)?;
         self.apply_into(q, &y)?;
         Ok(y)
     }
@@ -139,6 +140,11 @@ impl<'a> Attention<'a> {
     pub fn apply_into(&self, q: &Tensor, y: &Tensor) -> Result<()> {
         let (op, operands) = self.validate(q, y)?;
         if y.view.element_count() == 0 { Ok(()) } else { q.device.0.attention(&op, &operands) }
+    }
+
+    fn output(&self, q: &Tensor) -> Result<Tensor> {
+        let shape = AttentionOp::output_shape(&q.view, &self.v.rows("v")?);
+        Tensor::unwritten(&q.device, &shape, self.output_dtype.unwrap_or(q.dtype()))
     }
 
     pub(crate) fn validate(&self, q: &'a Tensor, y: &'a Tensor) -> Result<(AttentionOp, AttentionOperands<'a>)> {

@@ -1,7 +1,7 @@
 //! What a device must provide. Callers have validated every operand.
 
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
-use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, layer::LayerOp};
+use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, blas::GemmOp, layer::LayerOp};
 use std::{any::Any, ops::Range, sync::Arc, time::Duration};
 
 /// Memory of one backend: a tensor's buffer or a packed weight. Only that backend looks inside.
@@ -47,6 +47,15 @@ pub(crate) struct AttentionOperands<'a> {
     pub y: &'a Storage,
 }
 
+/// The memory behind the views of a [`GemmOp`]. C may share a buffer with the others, but overlaps none.
+pub(crate) struct GemmOperands<'a> {
+    pub a: &'a Storage,
+    pub b: &'a Storage,
+    /// Any buffer, where there is no bias.
+    pub bias: &'a Storage,
+    pub c: &'a Storage,
+}
+
 pub(crate) trait Backend: Any + Send + Sync {
     fn id(&self) -> DeviceId;
     fn info(&self) -> Result<DeviceInfo>;
@@ -76,9 +85,12 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn attention(&self, op: &AttentionOp, operands: &AttentionOperands) -> Result<()>;
     /// There is at least one output. The buffers are in the order that `op` documents.
     fn layer(&self, op: &LayerOp, operands: &[&Storage]) -> Result<()>;
+    /// There is at least one output, and it has terms.
+    fn gemm(&self, op: &GemmOp, operands: &GemmOperands) -> Result<()>;
 
     fn synchronize(&self) -> Result<()>;
     /// See [`crate::Device::time`].
     fn time(&self, samples: usize, work: &mut dyn FnMut() -> Result<()>) -> Result<Vec<Duration>>;
     fn measure_ceilings(&self) -> Result<Ceilings>;
+    fn measure_f32_ceiling(&self) -> Result<f64>;
 }

@@ -106,6 +106,11 @@ impl Device {
     pub fn measure_ceilings(&self) -> Result<Ceilings> {
         self.0.measure_ceilings()
     }
+
+    /// Measures the operations per second of true f32 arithmetic. A multiply-add counts as two.
+    pub fn measure_f32_ceiling(&self) -> Result<f64> {
+        self.0.measure_f32_ceiling()
+    }
 }
 
 impl fmt::Debug for Device {

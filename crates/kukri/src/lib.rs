@@ -13,6 +13,7 @@
 
 mod attention;
 mod backend;
+pub mod blas;
 mod blocks;
 mod cpu;
 pub mod cuda;
@@ -29,6 +30,7 @@ mod weight;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/api.md")]
 #[doc = include_str!("../../../docs/attention.md")]
+#[doc = include_str!("../../../docs/blas.md")]
 #[doc = include_str!("../../../docs/layers.md")]
 struct Manual;
 

@@ -3,6 +3,7 @@
 mod attention;
 pub mod attention_reference;
 mod batch;
+pub mod blas;
 mod error;
 pub mod layer;
 mod linear;

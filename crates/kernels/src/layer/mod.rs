@@ -3,7 +3,9 @@
 //! `share` deals a row's values among threads, `operands` moves them, and `combine` joins them. Each other file is
 //! one kernel, with the function that plans it.
 
+mod bytes;
 mod combine;
+mod inner;
 mod map;
 mod merge;
 mod operands;
@@ -13,6 +15,8 @@ mod rope;
 mod runs;
 mod share;
 mod sort;
+
+pub use bytes::pad_bytes;
 
 use crate::arguments::Argument;
 use crate::{Launch, Shape, Target};
@@ -32,6 +36,8 @@ pub enum Kernel {
     Pick(pick::Kernel),
     Sort(sort::Kernel),
     Merge(merge::Kernel),
+    Inner(inner::Kernel),
+    Bytes,
 }
 
 impl Kernel {
@@ -43,6 +49,8 @@ impl Kernel {
             Kernel::Pick(kernel) => ("kukri_pick", kernel.pattern.threads(), 128),
             Kernel::Sort(kernel) => ("kukri_sort", kernel.pattern.lanes, 128),
             Kernel::Merge(kernel) => ("kukri_merge", kernel.pattern.threads(), 64),
+            Kernel::Inner(kernel) => ("kukri_inner", kernel.pattern.threads(), kernel.registers()),
+            Kernel::Bytes => ("kukri_bytes", bytes::THREADS, 128),
         };
         let alone = Shape::new(name, threads, 1);
         Shape { buffers: BUFFERS, registers: alone.registers.min(registers), ..alone }
@@ -55,9 +63,9 @@ impl Kernel {
     pub(crate) fn define(self, builder: &mut KernelBuilder, target: Target) {
         let (operands, mut y) = operands::declare(builder);
         macro_rules! define {
-            ($module:ident, $kernel:ident) => {{
+            ($module:ident $(, $kernel:ident)?) => {{
                 let arguments = <$module::Arguments as Argument>::declare(builder);
-                $module::$module::expand(&builder.scope, &operands, &mut y, &arguments, $kernel, target)
+                $module::$module::expand(&builder.scope, &operands, &mut y, &arguments, $($kernel,)? target)
             }};
         }
         match self {
@@ -67,6 +75,8 @@ impl Kernel {
             Kernel::Pick(kernel) => define!(pick, kernel),
             Kernel::Sort(kernel) => define!(sort, kernel),
             Kernel::Merge(kernel) => define!(merge, kernel),
+            Kernel::Inner(kernel) => define!(inner, kernel),
+            Kernel::Bytes => define!(bytes),
         }
     }
 }
@@ -100,6 +110,7 @@ impl Call {
         match self.op.kind {
             Kind::Map(_) | Kind::Gather(_) | Kind::Scatter(_) => Plan::single(map::launch(self)),
             Kind::Reduce(reduction, number) => reduce::plan(self, reduction, number),
+            Kind::Inner(inner) => inner::plan(self, inner),
             Kind::Rope(rotation) => Plan::single(rope::launch(self, &rotation)),
             Kind::Sort { order, keep } => runs::plan(self, order, keep),
         }
@@ -110,7 +121,7 @@ impl Call {
         let area = |launch: usize| scratch + (launch % 2 * plan.area_bytes) as u64;
         let [a, b, c, d, y] = self.addresses;
         [
-            a,
+            if launch > 0 && matches!(self.op.kind, Kind::Inner(_)) { area(0) } else { a },
             b,
             c,
             d,

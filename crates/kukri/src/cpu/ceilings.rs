@@ -54,6 +54,39 @@ fn int8_rate<S: Simd>(simd: S, turn: &Turn) -> f64 {
     best_rate(2 * tasks * PASSES * size_of_val(&x) * LANES, || turn.for_each(tasks, task))
 }
 
+/// Multiply-adds in registers, as wide as `matrixmultiply` makes them.
+pub fn f32_rate<S: Simd>(simd: S, turn: &Turn) -> f64 {
+    /// Enough to hide their latency, and few enough for AVX2's registers.
+    const CHAINS: usize = 12;
+    const STEPS: usize = 1 << 16;
+    macro_rules! spin {
+        ($one:expr, $mul_add:expr) => {{
+            let (mut sums, [factor, term]) = (black_box([$one; CHAINS]), black_box([$one; 2]));
+            for _ in 0..STEPS {
+                for sum in &mut sums {
+                    *sum = $mul_add(factor, term, *sum);
+                }
+            }
+            black_box(sums);
+        }};
+    }
+    let tasks = 16 * thread_count();
+    let rate = |lanes: usize, task: &(dyn Fn(usize) + Sync)| {
+        best_rate(2 * tasks * STEPS * CHAINS * lanes, || turn.for_each(tasks, task))
+    };
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx512f") {
+        use std::arch::x86_64::{_mm512_fmadd_ps, _mm512_set1_ps};
+        #[target_feature(enable = "avx512f")]
+        fn spin() {
+            spin!(_mm512_set1_ps(1.0), _mm512_fmadd_ps)
+        }
+        // SAFETY: the processor has these instructions.
+        return rate(16, &|_| unsafe { spin() });
+    }
+    rate(LANES, &|_| vectorized!(simd, spin!(simd.splat(1.0), |a, b, c| simd.mul_add(a, b, c))))
+}
+
 fn best_rate(amount: usize, work: impl Fn()) -> f64 {
     let rate = |_| {
         let start = Instant::now();

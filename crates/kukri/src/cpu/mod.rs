@@ -5,6 +5,7 @@
 //! `tiles` of tokens to `pool`, and asks `refine` where int8 activations are too coarse.
 
 mod attention;
+mod blas;
 mod ceilings;
 mod codes;
 mod decode;
@@ -27,10 +28,10 @@ mod simd;
 mod tiles;
 mod weights;
 
-use crate::backend::{AttentionOperands, Backend, LinearOperands, Storage};
+use crate::backend::{AttentionOperands, Backend, GemmOperands, LinearOperands, Storage};
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use kernels::Kernels;
-use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, layer::LayerOp};
+use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, blas::GemmOp, layer::LayerOp};
 use memory::Buffer;
 use packed::Packed;
 use pool::Turn;
@@ -145,6 +146,10 @@ impl<S: Simd> Backend for Cpu<S> {
         layer::run(self.0, op, operands, &Turn::wait())
     }
 
+    fn gemm(&self, op: &GemmOp, operands: &GemmOperands) -> Result<()> {
+        blas::gemm(self.0, op, operands, &Turn::wait())
+    }
+
     fn synchronize(&self) -> Result<()> {
         drop(Turn::wait());
         Ok(())
@@ -160,5 +165,9 @@ impl<S: Simd> Backend for Cpu<S> {
 
     fn measure_ceilings(&self) -> Result<Ceilings> {
         ceilings::measure(self.0, &Turn::wait())
+    }
+
+    fn measure_f32_ceiling(&self) -> Result<f64> {
+        Ok(ceilings::f32_rate(self.0, &Turn::wait()))
     }
 }

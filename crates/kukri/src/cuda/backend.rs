@@ -5,13 +5,13 @@ use super::error::During;
 use super::memory::Buffer;
 use super::queue::Queue;
 use super::weights::Packed;
-use crate::backend::{AttentionOperands, Backend, LinearOperands, Storage};
+use crate::backend::{AttentionOperands, Backend, GemmOperands, LinearOperands, Storage};
 use crate::cpu::zeroed;
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use cudarc::driver::sys;
 use kukri_kernels::linear::{Addresses, Call, Kernels, MAX_EXPERTS, Plan};
 use kukri_kernels::{Launch, ceilings};
-use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, layer::LayerOp};
+use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, blas::GemmOp, layer::LayerOp};
 use std::{ops::Range, sync::Arc, time::Duration};
 
 /// Far more than any L2 holds.
@@ -183,6 +183,10 @@ impl Backend for Cuda {
         self.run_layer(op, operands)
     }
 
+    fn gemm(&self, op: &GemmOp, operands: &GemmOperands) -> Result<()> {
+        self.multiply_dense(op, operands)
+    }
+
     fn synchronize(&self) -> Result<()> {
         Ok(self.queue.immediate("waiting for the GPU")?.synchronize()?)
     }
@@ -199,5 +203,10 @@ impl Backend for Cuda {
             bytes_per_second: self.rate(ceilings::read(address, CEILING_READ_BYTES), &memory)?,
             operations_per_second: self.rate(ceilings::multiply(address, &gpu, CEILING_ROUNDS), &memory)?,
         })
+    }
+
+    fn measure_f32_ceiling(&self) -> Result<f64> {
+        let (memory, gpu) = (self.allocate(size_of::<u32>())?, self.context().gpu(self.kernels)?);
+        self.rate(ceilings::multiply_f32(memory.get::<Buffer>().address, &gpu, CEILING_ROUNDS / 2), &memory)
     }
 }

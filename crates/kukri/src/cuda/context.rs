@@ -1,5 +1,6 @@
 //! One GPU: its driver context, its memory pool, its loaded kernels and its plans. It lives as long as the process.
 
+use super::blas::Library;
 use super::compiler::{cache_folder, compile_for};
 use super::error::{During, Error, query};
 use crate::{DeviceId, DeviceInfo};
@@ -39,6 +40,7 @@ pub(super) struct Context {
     functions: Mutex<HashMap<Kernel, Arc<FunctionCell>>>,
     gpu: OnceLock<Gpu>,
     plans: Mutex<HashMap<Question, Plan>>,
+    pub cublas: Library,
 }
 
 /// While this lives, the thread's driver calls go to one context, and may run beside someone's graph capture.
@@ -120,8 +122,8 @@ impl Context {
             let (threshold, mut reserve) =
                 (sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, POOL_RESERVE_BYTES);
             sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut reserve).cast()).during("creating a memory pool")?;
-            let (functions, gpu, plans) = Default::default();
-            Ok(Context { info, architecture, device, raw, pool: Handle(pool), functions, gpu, plans })
+            let (functions, gpu, plans, cublas) = Default::default();
+            Ok(Context { info, architecture, device, raw, pool: Handle(pool), functions, gpu, plans, cublas })
         }
     }
 

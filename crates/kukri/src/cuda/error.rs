@@ -1,5 +1,6 @@
 //! What can go wrong on CUDA.
 
+use cudarc::cublaslt::sys::cublasStatus_t;
 use cudarc::driver::{DriverError, sys::CUresult};
 
 /// Each message is one line that names the cause and the cure.
@@ -28,6 +29,16 @@ pub enum Error {
         "NVRTC could not compile {kernel} ({cause}): use NVRTC 12.8 or later, no older than the card, with libnvrtc-builtins beside it"
     )]
     Compile { kernel: &'static str, cause: String },
+    #[error(
+        "dense products need cuBLASLt (libcublasLt.so.13 or .12), which was not found: install the CUDA toolkit or `pip install nvidia-cublas`, and put its lib folder on LD_LIBRARY_PATH"
+    )]
+    NoCublas,
+    #[error(
+        "cuBLASLt failed with {status:?} while {action}: check the GPU's free memory, and that cuBLAS is no newer than the driver"
+    )]
+    Cublas { action: &'static str, status: cublasStatus_t },
+    #[error("cuBLASLt has no algorithm for M, N and K of {0:?} in this type: split the product, or use a newer cuBLAS")]
+    NoAlgorithm([usize; 3]),
     #[error("{0} is not a CUDA device: open one with Device::cuda")]
     NotCuda(crate::DeviceId),
     #[error("{0} cannot be part of a recording: do it before or after")]

@@ -2,6 +2,7 @@
 
 mod attention;
 mod backend;
+mod blas;
 mod blocks;
 mod compiler;
 mod context;

@@ -38,14 +38,14 @@ type Input<'a> = (&'static str, Option<&'a Tensor>);
 
 const IDS: &str = "the tensor of ids";
 
-fn run(op: &LayerOp, inputs: &[Input], y: &Tensor) -> Result<()> {
+pub(crate) fn run(op: &LayerOp, inputs: &[Input], y: &Tensor) -> Result<()> {
     let device = inputs.first().and_then(|&(_, x)| x).map_or(&y.device, |x| &x.device);
     device.check_holds("the output", &y.device)?;
     // The inputs whose values are each read by the thread that writes in their place.
     let replaceable = match op.kind {
         Kind::Map(_) => INPUTS,
         Kind::Reduce(..) | Kind::Rope(_) => 1,
-        Kind::Gather(_) | Kind::Scatter(_) | Kind::Sort { .. } => 0,
+        Kind::Gather(_) | Kind::Scatter(_) | Kind::Inner(_) | Kind::Sort { .. } => 0,
     };
     let mut operands = [&y.storage; INPUTS + 1];
     for (slot, &(operand, input)) in inputs.iter().enumerate() {

@@ -7,6 +7,6 @@ mod rope;
 mod space;
 
 pub use expression::{Binary, Expression, LOG_SERIES, Program, Step, TANH_SERIES, TANH_SERIES_END, Unary};
-pub use op::{INPUTS, Kind, LayerOp, NormKind, Order, Reduction, Table};
+pub use op::{INPUTS, Inner, Kind, LayerOp, NormKind, Order, Reduction, Table, Terms};
 pub use rope::{Pairing, Ramp, RopeOptions, Rotation, Sections, Yarn};
 pub use space::{AXES, MAX_ELEMENTS, Operand, broadcast_shape};

@@ -3,7 +3,7 @@
 use super::rope::check_range;
 use super::space::{AXES, Freedom, Operand, Space};
 use super::{Expression, RopeOptions, Rotation};
-use crate::{Error, MAX_EXTENT, Result, View};
+use crate::{Activation, Error, MAX_EXTENT, Result, View};
 
 /// The most inputs of one operation.
 pub const INPUTS: usize = 4;
@@ -29,6 +29,31 @@ pub enum Reduction {
     Sum,
 }
 
+/// What an [`Inner`] sums along a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Terms {
+    /// Of the first two inputs.
+    Products,
+    /// Of the first input. The total is the root of their sum.
+    Squares,
+}
+
+/// `activation(alpha · total + beta · y + bias)`, with one total for each row.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Inner {
+    pub terms: Terms,
+    pub alpha: f32,
+    pub beta: f32,
+    pub activation: Option<Activation>,
+}
+
+impl Inner {
+    /// The total itself.
+    pub fn plain(terms: Terms) -> Inner {
+        Inner { terms, alpha: 1.0, beta: 0.0, activation: None }
+    }
+}
+
 /// Equal values keep their order either way, and NaN counts as above infinity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Order {
@@ -52,6 +77,8 @@ pub enum Kind {
     /// From `x`, by ids, into a table. One out of range writes nothing.
     Scatter(Table),
     Reduce(Reduction, f32),
+    /// Of two rows, and for each the old output and a bias, into one column.
+    Inner(Inner),
     /// Of `x`, the positions and the factors. The first axis is the heads'.
     Rope(Rotation),
     /// The columns of the first `keep` values of `x`, as i32.
@@ -109,6 +136,16 @@ impl LayerOp {
     pub fn sum(x: &View, y: &View) -> Result<LayerOp> {
         check_output(y, &LayerOp::shape_with(x, 1)?)?;
         LayerOp::new(Kind::Reduce(Reduction::Sum, 0.0), x.shape(), &[Some(x.clone())], y)
+    }
+
+    /// The inner product of each row with that of `other`, or else its length. `y` lacks their last axis.
+    pub fn inner(x: &View, other: Option<&View>, y: &View) -> Result<LayerOp> {
+        check_output(y, &LayerOp::shape_with(x, 0)?[..x.shape().len() - 1])?;
+        if let Some(other) = other.filter(|other| other.shape() != x.shape()) {
+            return Err(mismatch("y", other, format!("the shape of x, {:?}", x.shape())));
+        }
+        let inner = Inner::plain(if other.is_some() { Terms::Products } else { Terms::Squares });
+        LayerOp::new(Kind::Inner(inner), x.shape(), &[Some(x.clone()), other.cloned()], &y.with_last_axis())
     }
 
     /// `y` is `[..., keep]`.
@@ -190,7 +227,7 @@ impl LayerOp {
     /// The values in a row of `y`.
     pub fn output_columns(&self) -> usize {
         match self.kind {
-            Kind::Reduce(Reduction::Sum, _) => 1,
+            Kind::Reduce(Reduction::Sum, _) | Kind::Inner(_) => 1,
             Kind::Sort { keep, .. } => keep,
             _ => self.columns,
         }

@@ -1,6 +1,7 @@
 //! The layer operations. Each reads runs of a row as f32, works on them in loops that vectorize, and writes them.
 
 pub mod functions;
+mod inner;
 mod map;
 mod reduce;
 mod rope;
@@ -25,6 +26,7 @@ pub fn run<S: Simd>(simd: S, op: &LayerOp, buffers: &[&Storage], turn: &Turn) ->
         Kind::Gather(table) => map::gather(&operands, table, turn),
         Kind::Scatter(table) => map::scatter(&operands, table, turn),
         Kind::Reduce(reduction, number) => reduce::reduce(simd, &operands, reduction, number, turn),
+        Kind::Inner(inner) => inner::inner(simd, &operands, inner, turn),
         Kind::Rope(rotation) => rope::rope(simd, &operands, &rotation, turn),
         Kind::Sort { order, keep } => sort::sort(simd, &operands, order, keep, turn),
     }
