@@ -22,6 +22,8 @@ fn layer_kernels() -> Result<Vec<Kernel>> {
     let ops = [
         LayerOp::map(a.gelu().tanh() / b.softplus(), &[&x, &ids], &x)?,
         LayerOp::map(a, &[&x.transpose(0, 1)?], &x)?,
+        LayerOp::inner(&odd, None, &words(&[2])?)?,
+        LayerOp::inner(&x, Some(&x), &ids)?,
         LayerOp::gather(&x, &ids, &x)?,
         LayerOp::norm(NormKind::Layer, 0.0, &x, [Some(&ids); 2], &x)?,
         LayerOp::softmax(1.0, &odd, [Some(&odd), None, None], &odd)?,

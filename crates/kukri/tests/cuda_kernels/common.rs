@@ -25,6 +25,7 @@ pub fn uses() -> Vec<(String, Vec<Kernel>)> {
     uses.extend(crate::blocks::uses(&Gpu::H100));
     uses.extend(crate::quantize::uses());
     uses.extend(crate::layers::uses());
+    uses.extend(crate::blas::uses().expect("the operands agree"));
     uses.extend(crate::attention::uses(&Gpu::H100));
     uses.extend(calls().iter().map(|call| (name(call), call.kernels(&call.problem().plan(&Gpu::H100)).collect())));
     uses

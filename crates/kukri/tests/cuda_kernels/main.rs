@@ -3,6 +3,7 @@
 //! Where NVRTC is missing its tests show as ignored, unless `KUKRI_REQUIRE_NVRTC` is set.
 
 mod attention;
+mod blas;
 mod blocks;
 mod cache;
 mod cards;

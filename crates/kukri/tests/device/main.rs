@@ -7,6 +7,7 @@ mod accuracy;
 mod anisotropy;
 mod attention;
 mod batches;
+mod blas;
 mod blocks;
 mod case;
 mod cuda;
@@ -42,6 +43,7 @@ fn main() -> ExitCode {
     anisotropy::register(&mut suite);
     attention::register(&mut suite);
     batches::register(&mut suite);
+    blas::register(&mut suite);
     blocks::register(&mut suite);
     cuda::register(&mut suite);
     determinism::register(&mut suite);

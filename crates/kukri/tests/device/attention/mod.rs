@@ -11,6 +11,7 @@ mod mask;
 mod masks;
 mod mma;
 mod operands;
+mod plain;
 mod properties;
 mod refusals;
 mod shapes;
@@ -27,6 +28,7 @@ pub fn register(suite: &mut Suite) {
     large::register(suite);
     masks::register(suite);
     mma::register(suite);
+    plain::register(suite);
     properties::register(suite);
     refusals::register(suite);
     shapes::register(suite);
