@@ -37,6 +37,11 @@ enum Command {
     /// Check and time kernels
     #[command(subcommand)]
     Bench(bench::Benchmark),
+    /// Check and time dense linear algebra; lists such as `gemv 1024,4096 1024,4096` pair up
+    #[command(subcommand)]
+    Blas(Box<bench::blas::Command>),
+    /// Measure a device's ceilings, and place dense and quantized products under them
+    Roofline(bench::roofline::Args),
 }
 
 fn main() -> ExitCode {
@@ -49,6 +54,8 @@ fn main() -> ExitCode {
         Command::Devices => devices::run(cli.output),
         Command::Inspect(args) => inspect::run(&args, cli.output),
         Command::Bench(benchmark) => bench::run(&benchmark, cli.output),
+        Command::Blas(command) => bench::blas::run(&command, cli.output),
+        Command::Roofline(args) => bench::roofline::run(&args, cli.output),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -32,6 +32,11 @@ impl Measured {
         Cell::decimal(self.operations / self.timing.seconds / 1e12, 3)
     }
 
+    /// Operations for each byte.
+    pub fn intensity(&self) -> f64 {
+        self.operations / self.bytes as f64
+    }
+
     /// The share of whichever ceiling is nearer.
     pub fn ceiling_share(&self) -> Cell {
         let memory_seconds = self.bytes as f64 / self.ceilings.bytes_per_second;

@@ -1,12 +1,14 @@
 //! `kukri bench`: each kernel is checked, then timed.
 
 mod attention;
+pub mod blas;
 mod flags;
 mod gemm;
 mod measured;
 mod ops;
 mod pace;
 mod pack;
+pub mod roofline;
 mod timing;
 
 use crate::table::Output;

@@ -9,7 +9,7 @@ use kukri::cuda::Kernels;
 use kukri::ops::MAX_EXTENT;
 use kukri::{Device, DeviceId};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Pace {
     /// The family of CUDA kernels: auto, hopper, mma or int8
     #[arg(long, default_value = "auto")]

@@ -9,9 +9,10 @@ mod subject;
 pub use args::Args;
 pub(super) use check::{activations, spread};
 
-use super::{measured::Measured, pace::Launch, timing};
+use super::{measured::Measured, pace::Launch, pace::Pace, timing};
 use crate::{source, table::Output};
 use anyhow::{Result, bail, ensure};
+use clap::{Args as _, FromArgMatches};
 use kukri::cuda::Kernels;
 use kukri::ops::reference::{Arithmetic, Inputs, error_bound};
 use kukri::{Blocks, Ceilings, DType, Device, DeviceId, DeviceInfo, Indices, Linear, Matrix, Tensor, Weight};
@@ -49,6 +50,18 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// M and the measurements of each row that some `flags` would give for random weights.
+pub(super) fn points(flags: &str, pace: &Pace, device: &Device, ceilings: Ceilings) -> Result<Vec<(usize, Measured)>> {
+    let command = Args::augment_args(clap::Command::new("gemm").no_binary_name(true));
+    let mut args = Args::from_arg_matches(&command.try_get_matches_from(flags.split(' '))?)?;
+    args.pace = pace.clone();
+    let (bench, mut rows) = (Bench { args: &args, info: device.info()?, device: device.clone() }, Vec::new());
+    for subject in subject::synthetic(&args)? {
+        bench.measure(subject, ceilings, &mut HashMap::new(), &mut rows)?;
+    }
+    Ok(rows.into_iter().map(|row| (row.m, row.measured)).collect())
 }
 
 struct Bench<'a> {
