@@ -1,0 +1,39 @@
+"""Times NumPy's OpenBLAS for blas.py, in f32."""
+
+import json
+import math
+import statistics
+import sys
+import time
+
+import numpy as np
+
+COLD_BYTES = 128 << 20  # four times a large L3
+LEAST_SAMPLES = 5
+
+
+def measure(request: str) -> dict[str, float]:
+    op, _, *numbers = request.split()
+    batch, transposed, milliseconds, *sizes = map(int, numbers)
+    m, n, k = sizes if op == "gemm" else (sizes[0], 1, sizes[1])
+    shapes = [(batch, m, k), (batch, k, n), (batch, m, n)]
+    count = min(512, math.ceil(COLD_BYTES / (4 * sum(map(math.prod, shapes)))))
+    rng = np.random.default_rng(0)
+    a, b, c = (np.stack([rng.standard_normal(shape, np.float32)] * count) for shape in shapes)
+    a = a.mT if transposed else a
+
+    seconds: list[float] = []
+    while len(seconds) < LEAST_SAMPLES or sum(seconds) < milliseconds / 1e3:
+        start = time.perf_counter()
+        for i in range(count):
+            np.matmul(a[i], b[i], out=c[i])
+        seconds.append(time.perf_counter() - start)
+    want = a[0, 0, :8].astype(np.float64) @ b[0, 0]
+    error = float(np.linalg.norm(c[0, 0, :8] - want) / np.linalg.norm(want))
+    return {"microseconds": statistics.median(seconds) * 1e6 / count, "error": error}
+
+
+if __name__ == "__main__":
+    print("ready", flush=True)
+    for line in sys.stdin:
+        print(json.dumps(measure(line)), "ready", sep="\n", flush=True)
