@@ -193,7 +193,8 @@ impl Softmax {
     ) -> f32 {
         let (pieces, is_scaled) = comptime![(self.pieces, self.variant.v.is_scaled())];
         let factor = self.factor(arguments, row);
-        // Two chains halve the wait before the first exponential.
+        // In a long tile, two chains halve the wait before the first exponential.
+        let count = comptime![if pieces > 4 { 2usize } else { 1 }];
         let mut chains = Array::<f32>::new(2usize);
         chains[0usize] = self.largest[row];
         chains[1usize] = self.largest[row];
@@ -204,9 +205,9 @@ impl Softmax {
                 let exponent = i32::reinterpret(key_factor(value_factors, key)) >> 23;
                 scores[slot] = fma(f32::cast_from(exponent - 127), reciprocal(factor), scores[slot]);
             }
-            chains[comptime![key % 2]] = max(chains[comptime![key % 2]], scores[slot]);
+            chains[comptime![key % count]] = max(chains[comptime![key % count]], scores[slot]);
         }
-        let mut largest = max(chains[0usize], chains[1usize]);
+        let mut largest = max(chains[0usize], chains[comptime![count - 1]]);
         largest = max(largest, exchange(largest, 1u32));
         largest = max(largest, exchange(largest, 2u32));
 
