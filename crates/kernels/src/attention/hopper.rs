@@ -326,7 +326,17 @@ fn consume(
     for row in 0..2usize {
         let (own, leads) = (item.row(share.first_row + own_row(row), arguments), lane_index().is_multiple_of(4));
         let (size, y) = comptime![(variant.v.size, variant.y)];
-        let to = output::destination(&own, item, leads, softmax.bases[row], softmax.total(row), arguments, size, y);
+        let to = output::destination(
+            &own,
+            item.split,
+            item.queries,
+            leads,
+            softmax.bases[row],
+            softmax.total(row),
+            arguments,
+            size,
+            y,
+        );
         output::store_row::<u64>(&to, &sums, 0u32, row);
     }
 }

@@ -47,10 +47,11 @@ impl Item {
         Item::new(arguments.splits.quotient(outer), kv_head, row_tile, arguments.splits.remainder(outer), arguments)
     }
 
-    /// It waits for the previous kernel only if there are lengths to read.
+    /// A whole warp makes it together. It waits for the previous kernel only if there are lengths to read.
     pub fn new(entry: u32, kv_head: u32, row_tile: u32, split: u32, arguments: &Arguments) -> Item {
-        let queries = length(&arguments.query_lengths, entry, arguments.queries.value);
-        let keys = length(&arguments.key_lengths, entry, arguments.keys);
+        // What comes from a shuffle is known to be the same in all lanes, and can stay in the warp's own registers.
+        let queries = shuffle(length(&arguments.query_lengths, entry, arguments.queries.value), 0u32, 32u32);
+        let keys = shuffle(length(&arguments.key_lengths, entry, arguments.keys), 0u32, 32u32);
         let first_query = arguments.group.quotient(row_tile * arguments.tile_rows);
         let end_query = min(arguments.group.quotient((row_tile + 1) * arguments.tile_rows - 1) + 1, queries);
         Item { entry, kv_head, row_tile, split, queries, keys, first_query, end_query }
@@ -116,7 +117,7 @@ fn less(a: u32, b: u32) -> u32 {
 }
 
 #[cube]
-fn length(lengths: &Rows, entry: u32, most: u32) -> u32 {
+pub fn length(lengths: &Rows, entry: u32, most: u32) -> u32 {
     let mut length = most;
     if lengths.address != 0 {
         wait_for_previous_kernel();

@@ -3,7 +3,7 @@
 //! A partial result is the weighted sums of the values, then the base and the total of the weights.
 
 use super::Arguments;
-use super::item::{Item, Row};
+use super::item::{Row, length};
 use super::softmax::{LOWEST_BASE, PIECE};
 use super::variant::Operand;
 use crate::Target;
@@ -69,11 +69,12 @@ impl<A: Int> Destination<A> {
     }
 }
 
-/// For the row's output if there is a `y`, and otherwise for the item's partial result.
+/// For the row's output if there is a `y`, and otherwise for the split's partial result. `queries` are the entry's.
 #[cube]
 pub fn destination(
     row: &Row,
-    item: &Item,
+    split: u32,
+    queries: u32,
     leads: bool,
     base: f32,
     total: f32,
@@ -83,12 +84,11 @@ pub fn destination(
 ) -> Destination<u64> {
     let exists = row.query < arguments.queries.value;
     if comptime![y.is_none()] {
-        let address = row.within(&arguments.partials) + u64::cast_from(item.split) * arguments.partials.step;
+        let address = row.within(&arguments.partials) + u64::cast_from(split) * arguments.partials.step;
         Destination::<u64>::partial(address, exists, leads, base, total, size)
     } else {
         let whole = total + sink_weight(row.head, base, arguments);
-        let factor =
-            select(total == 0.0 || row.query >= item.queries, 0f32, reciprocal(whole) * arguments.value_factor);
+        let factor = select(total == 0.0 || row.query >= queries, 0f32, reciprocal(whole) * arguments.value_factor);
         Destination::<u64>::new(row.within(&arguments.y), arguments.y.step, exists, factor, comptime![y.unwrap()])
     }
 }
@@ -125,7 +125,8 @@ pub fn merge<A: Int>(
     count: u32,
     column: u32,
     row: &Row,
-    item: &Item,
+    split: u32,
+    queries: u32,
     arguments: &Arguments,
     #[comptime] batch: u32,
     #[comptime] size: u32,
@@ -159,7 +160,7 @@ pub fn merge<A: Int>(
             total += tails[index].extract(1usize) * weight;
         }
     }
-    let to = destination(row, item, column == 0, base, total, arguments, size, y);
+    let to = destination(row, split, queries, column == 0, base, total, arguments, size, y);
     to.store(column, sums.extract(0usize), sums.extract(1usize));
     to.store(column + 2, sums.extract(2usize), sums.extract(3usize));
 }
@@ -173,7 +174,8 @@ pub fn combine(arguments: &Arguments, #[comptime] y: Operand) {
     let entry = arguments.kv_heads.quotient(arguments.group.quotient(outer));
     let row = Row { entry, head: outer - entry * arguments.kv_heads.value * arguments.group.value, query };
     if row.entry < arguments.batch {
-        let (item, partials) = (Item::new(row.entry, 0u32, 0u32, 0u32, arguments), &arguments.partials);
+        let (queries, partials) =
+            (length(&arguments.query_lengths, entry, arguments.queries.value), &arguments.partials);
         let (first, column) = (row.within(partials), thread % runs * RUN);
         wait_for_previous_kernel();
         merge::<u64>(
@@ -182,7 +184,8 @@ pub fn combine(arguments: &Arguments, #[comptime] y: Operand) {
             arguments.splits.value,
             column,
             &row,
-            &item,
+            0u32,
+            queries,
             arguments,
             BATCH,
             comptime![y.size],

@@ -393,7 +393,17 @@ fn finish(
                 let to = Destination::<u32>::partial(address, index < rows, leads, base, total, size);
                 output::store_row::<u32>(&to, &own, first_column, row);
             } else {
-                let to = output::destination(&item.row(index, arguments), item, leads, base, total, arguments, size, y);
+                let to = output::destination(
+                    &item.row(index, arguments),
+                    item.split,
+                    item.queries,
+                    leads,
+                    base,
+                    total,
+                    arguments,
+                    size,
+                    y,
+                );
                 output::store_row::<u64>(&to, &own, first_column, row);
             }
         }
@@ -403,7 +413,19 @@ fn finish(
         let (runs, teams) = comptime![(size / RUN, tile.teams)];
         for run in range_stepped(UNIT_POS, rows * runs, CUBE_DIM) {
             let (first, row) = (shared + run / runs * pitch, item.row(run / runs, arguments));
-            output::merge::<u32>(first, team_bytes, teams, run % runs * RUN, &row, item, arguments, teams, size, y);
+            output::merge::<u32>(
+                first,
+                team_bytes,
+                teams,
+                run % runs * RUN,
+                &row,
+                item.split,
+                item.queries,
+                arguments,
+                teams,
+                size,
+                y,
+            );
         }
     }
 }
