@@ -31,8 +31,14 @@ impl Divisor {
         (u32::mul_hi(number, self.magic) + number) >> self.shift
     }
 
-    pub fn remainder(&self, number: u32) -> u32 {
-        number - self.quotient(number) * self.value
+    /// The same in 64 bits, which only CUDA has. There it can stay in a warp's uniform registers.
+    pub fn wide_quotient(&self, number: u32) -> u32 {
+        let product = u64::cast_from(number) * u64::cast_from(self.magic) + (u64::cast_from(number) << 32);
+        u32::cast_from(product >> u64::cast_from(32 + self.shift))
+    }
+
+    pub fn wide_remainder(&self, number: u32) -> u32 {
+        number - self.wide_quotient(number) * self.value
     }
 }
 

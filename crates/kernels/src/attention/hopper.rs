@@ -198,7 +198,7 @@ impl Supply {
             if panel < comptime![self.operand.panels()] {
                 let (map, entry) = (
                     tensor_map_parameter(NAME, comptime![u32::from(self.is_values)]),
-                    arguments.sharers.quotient(item.entry),
+                    arguments.sharers.wide_quotient(item.entry),
                 );
                 let (to, barrier) = (ring.data() + panel * bytes, ring.full_barrier());
                 barrier_expect(barrier, bytes);

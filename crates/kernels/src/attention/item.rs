@@ -38,13 +38,20 @@ impl Item {
     /// Neighbours read the same keys, in sections that stay in L2. Later rows see more keys, so the sections run
     /// through them up and down in turn, and the last ends on the shortest.
     pub fn numbered(index: u32, arguments: &Arguments) -> Item {
-        let (section, within) = (arguments.section_items.quotient(index), arguments.section_items.remainder(index));
+        let (section, within) =
+            (arguments.section_items.wide_quotient(index), arguments.section_items.wide_remainder(index));
         let (later, full, last) = (arguments.sections - 1 - section, &arguments.section, &arguments.last_section);
-        let rank = select(later > 0, full.quotient(within), last.quotient(within));
+        let rank = select(later > 0, full.wide_quotient(within), last.wide_quotient(within));
         let reader = section * full.value + within - rank * select(later > 0, full.value, last.value);
         let row_tile = select(later.is_multiple_of(2), arguments.row_tiles - 1 - rank, rank);
-        let (kv_head, outer) = (arguments.kv_heads.remainder(reader), arguments.kv_heads.quotient(reader));
-        Item::new(arguments.splits.quotient(outer), kv_head, row_tile, arguments.splits.remainder(outer), arguments)
+        let (kv_head, outer) = (arguments.kv_heads.wide_remainder(reader), arguments.kv_heads.wide_quotient(reader));
+        Item::new(
+            arguments.splits.wide_quotient(outer),
+            kv_head,
+            row_tile,
+            arguments.splits.wide_remainder(outer),
+            arguments,
+        )
     }
 
     /// A whole warp makes it together. It waits for the previous kernel only if there are lengths to read.
@@ -52,16 +59,16 @@ impl Item {
         // What comes from a shuffle is known to be the same in all lanes, and can stay in the warp's own registers.
         let queries = shuffle(length(&arguments.query_lengths, entry, arguments.queries.value), 0u32, 32u32);
         let keys = shuffle(length(&arguments.key_lengths, entry, arguments.keys), 0u32, 32u32);
-        let first_query = arguments.group.quotient(row_tile * arguments.tile_rows);
-        let end_query = min(arguments.group.quotient((row_tile + 1) * arguments.tile_rows - 1) + 1, queries);
+        let first_query = arguments.group.wide_quotient(row_tile * arguments.tile_rows);
+        let end_query = min(arguments.group.wide_quotient((row_tile + 1) * arguments.tile_rows - 1) + 1, queries);
         Item { entry, kv_head, row_tile, split, queries, keys, first_query, end_query }
     }
 
     /// The tile's row number `index`. Its query may lie past the last.
     pub fn row(&self, index: u32, arguments: &Arguments) -> Row {
         let packed = self.row_tile * arguments.tile_rows + index;
-        let head = self.kv_head * arguments.group.value + arguments.group.remainder(packed);
-        Row { entry: self.entry, head, query: arguments.group.quotient(packed) }
+        let head = self.kv_head * arguments.group.value + arguments.group.wide_remainder(packed);
+        Row { entry: self.entry, head, query: arguments.group.wide_quotient(packed) }
     }
 
     /// How many of the tile's rows have a place in the output.
@@ -89,7 +96,7 @@ impl Item {
 
     /// Where the item's keys or values start.
     pub fn cache(&self, rows: &Rows, arguments: &Arguments) -> u64 {
-        rows.at(arguments.sharers.quotient(self.entry), self.kv_head, 0u32)
+        rows.at(arguments.sharers.wide_quotient(self.entry), self.kv_head, 0u32)
     }
 }
 

@@ -170,8 +170,9 @@ pub fn merge<A: Int>(
 pub fn combine(arguments: &Arguments, #[comptime] y: Operand) {
     launch_dependents();
     let (runs, thread) = (comptime![y.size / RUN], CUBE_POS_X * THREADS + UNIT_POS);
-    let (query, outer) = (arguments.queries.remainder(thread / runs), arguments.queries.quotient(thread / runs));
-    let entry = arguments.kv_heads.quotient(arguments.group.quotient(outer));
+    let (query, outer) =
+        (arguments.queries.wide_remainder(thread / runs), arguments.queries.wide_quotient(thread / runs));
+    let entry = arguments.kv_heads.wide_quotient(arguments.group.wide_quotient(outer));
     let row = Row { entry, head: outer - entry * arguments.kv_heads.value * arguments.group.value, query };
     if row.entry < arguments.batch {
         let (queries, partials) =

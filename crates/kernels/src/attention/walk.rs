@@ -31,7 +31,7 @@ impl Walk {
         let (reach, step) = (item.reach(arguments), arguments.walks.value);
         // A short context goes to different blocks before it goes to a block's other teams.
         let (own, first) = (team * arguments.splits.value + item.split, reach.start / keys);
-        let passed = arguments.walks.remainder(first);
+        let passed = arguments.walks.wide_remainder(first);
         if comptime![masked] {
             wait_for_previous_kernel();
         }
