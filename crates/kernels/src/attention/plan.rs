@@ -6,6 +6,7 @@ use crate::linear::{Gpu, REPRODUCIBLE_TOKENS};
 
 /// The cache on its way to a multiprocessor that keeps DRAM busy.
 const FLYING_BYTES: u32 = 64 << 10;
+const TEAM_WARPS: u32 = 4;
 const MAX_STAGES: u32 = 4;
 /// The values in a team's tile of keys and values, for a few queries. Larger tiles would share a short context worse.
 const TEAM_TILE_VALUES: u32 = 8192;
@@ -96,7 +97,7 @@ impl Problem {
     pub fn tiles(&self, gpu: &Gpu) -> impl Iterator<Item = Tile> {
         let (variant, room) = (self.variant, gpu.block_shared_bytes());
         let hopper = if self.suits_hopper(gpu) { self.hopper_tiles() } else { Vec::new() };
-        let warps = if self.is_few() { self.team_tiles() } else { self.prompt_tiles(gpu) };
+        let warps = if self.is_few() { self.team_tiles(gpu) } else { self.prompt_tiles(gpu) };
         let warps = warps.into_iter().filter(move |tile| tile.has_registers(variant)).map(Tile::Warps);
         hopper.into_iter().map(Tile::Hopper).chain(warps).filter(move |tile| tile.shared_bytes(variant) <= room)
     }
@@ -125,13 +126,16 @@ impl Problem {
     }
 
     /// Many warps come first, since decoding needs them, and then many rows.
-    fn team_tiles(&self) -> Vec<WarpTile> {
+    fn team_tiles(&self, gpu: &Gpu) -> Vec<WarpTile> {
         let (size, mut tiles) = (self.variant.k.size + self.variant.v.size, Vec::new());
-        for (teams, team_warps) in [(4, 4), (2, 4), (1, 4)] {
+        // Four teams leave a thread 128 registers, too few before Hopper and for decoding large heads.
+        let decodes = [self.variant.k, self.variant.v].iter().any(|cache| cache.route() == Route::Decoded);
+        let is_tight = gpu.architecture.major < 9 || (decodes && size > 256);
+        for teams in [4, 2, 1].into_iter().skip(is_tight.into()) {
             for value_warps in [1, 2, 4] {
                 for keys in [64, 32, 16].into_iter().filter(|&keys| keys == 16 || keys * size <= TEAM_TILE_VALUES) {
                     let most = (1 + FLYING_BYTES.div_ceil(teams * keys * self.key_bytes())).min(MAX_STAGES);
-                    let row_warps = team_warps / value_warps;
+                    let row_warps = TEAM_WARPS / value_warps;
                     let tile = |stages| WarpTile { keys, teams, row_warps, strips: 1, value_warps, stages };
                     tiles.extend((2..=most).rev().map(tile));
                 }
