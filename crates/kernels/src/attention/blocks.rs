@@ -23,9 +23,10 @@ impl Operand {
         (self.row_bytes() + GRANULE_BYTES - 1).div_ceil(GRANULE_BYTES)
     }
 
-    /// With room for the word that decoding reads past the last block. An odd count spreads rows over the banks.
+    /// Decoding reads up to a word on either side of a block, so a row has a spare granule before it and room after it.
+    /// An odd count spreads rows over the banks.
     pub(super) fn raw_pitch(self) -> u32 {
-        ((self.row_bytes() + GRANULE_BYTES - 1 + 4).div_ceil(GRANULE_BYTES) | 1) * GRANULE_BYTES
+        ((1 + (self.row_bytes() + GRANULE_BYTES - 1 + 4).div_ceil(GRANULE_BYTES)) | 1) * GRANULE_BYTES
     }
 
     /// The bytes to read ahead of a block, so that its first code starts a word.
@@ -59,7 +60,8 @@ pub fn fetch(raw: u32, cache: u64, stride: u64, walk: &Walk, share: &Share, #[co
         let start = cache + u64::cast_from(walk.first_key() + row) * stride;
         let skipped = u32::cast_from(start) % GRANULE_BYTES;
         let (is_seen, own) = (walk.sees(share.nearest(row, spread)), lane % lanes * GRANULE_BYTES);
-        let (to, from) = (raw + row * pitch + own, start - u64::cast_from(skipped) + u64::cast_from(own));
+        let (to, from) =
+            (raw + GRANULE_BYTES + row * pitch + own, start - u64::cast_from(skipped) + u64::cast_from(own));
         #[unroll]
         for pass in 0..comptime![spread.piece_passes()] {
             let (offset, bytes) = comptime![(pass * lanes * GRANULE_BYTES, operand.row_bytes())];
@@ -95,8 +97,9 @@ pub fn decode(tile: u32, raw: u32, cache: u64, stride: u64, walk: &Walk, share: 
             let exists =
                 share.holds(row, spread) && is_among(block, comptime![spread.pieces], comptime![turn % passes], spread);
             let skipped = (u32::cast_from(cache) + (walk.first_key() + row) * u32::cast_from(stride)) % GRANULE_BYTES;
-            let start =
-                raw + select(exists, row * comptime![operand.raw_pitch()] + skipped + block * block_bytes, 0u32);
+            let start = raw
+                + GRANULE_BYTES
+                + select(exists, row * comptime![operand.raw_pitch()] + skipped + block * block_bytes, 0u32);
             loaded.push(Loaded::new(
                 start,
                 share.chunk(tile, row, block * comptime![block_len / CHUNK]),

@@ -7,9 +7,10 @@ use super::Arguments;
 use super::item::Item;
 use super::variant::Operand;
 use super::walk::Walk;
-use crate::TensorMap;
 use crate::linear::epilogue::load_values;
 use crate::ptx::*;
+use crate::target::widen;
+use crate::{Target, TensorMap};
 use cubecl::prelude::*;
 use kukri_formats::DType;
 
@@ -156,7 +157,7 @@ pub fn convert(
         let is_seen = walk.sees(share.nearest(row, spread));
         let address = cache + u64::cast_from(select(is_seen, walk.first_key() + row, 0u32)) * stride;
         let step = comptime![operand.dense().unwrap().size() as u64].runtime();
-        Source::load(address, step, is_seen, operand, spread).store(
+        Source::load(address, step, is_seen, operand, spread, comptime![!operand.aligned]).store(
             tile,
             factors,
             row,
@@ -188,7 +189,7 @@ pub fn convert_queries(
             let row = item.row(share.row(first_place, pass, spread), arguments);
             let exists = row.query < item.queries;
             let address = select(exists, row.within(&arguments.q), arguments.q.address);
-            sources.push(Source::load(address, arguments.q.step, exists, operand, spread));
+            sources.push(Source::load(address, arguments.q.step, exists, operand, spread, false));
         }
         #[unroll]
         for pass in 0..batch {
@@ -211,7 +212,15 @@ struct Source {
 #[cube]
 impl Source {
     /// A row that does not exist still needs an `address` that can be read. Past its end the last chunk is read again.
-    fn load(address: u64, step: u64, exists: bool, #[comptime] operand: Operand, #[comptime] spread: Spread) -> Source {
+    /// A cache may be blocks at any byte, which are read `bytewise`.
+    fn load(
+        address: u64,
+        step: u64,
+        exists: bool,
+        #[comptime] operand: Operand,
+        #[comptime] spread: Spread,
+        #[comptime] bytewise: bool,
+    ) -> Source {
         let (dtype, lanes) = comptime![(operand.dense().unwrap(), spread.lanes())];
         let width = comptime![if operand.aligned { 16 / dtype.size() as u32 } else { 1 }];
         let step = if comptime![operand.aligned] { comptime![dtype.size() as u64].runtime() } else { step };
@@ -222,7 +231,11 @@ impl Source {
             #[unroll]
             for access in 0..comptime![CHUNK / width] {
                 let column = chunk * CHUNK + comptime![access * width];
-                load_values(&mut values, address + u64::cast_from(column) * step, width, dtype);
+                if comptime![bytewise] {
+                    values.push(load_bytewise(address + u64::cast_from(column) * step, dtype));
+                } else {
+                    load_values(&mut values, address + u64::cast_from(column) * step, width, dtype);
+                }
             }
         }
         Source { values, exists, operand, spread }
@@ -272,4 +285,15 @@ impl Source {
         }
         clamp(u32::reinterpret(largest) >> 23, LOWEST_EXPONENT, 254u32)
     }
+}
+
+#[cube]
+fn load_bytewise(address: u64, #[comptime] dtype: DType) -> f32 {
+    let first = unaligned::settled::<u64>(address);
+    let mut bits = 0u32;
+    #[unroll]
+    for byte in 0..comptime![dtype.size() as u32] {
+        bits |= unaligned::load_settled::<u64>(first, byte, 1u32) << comptime![8 * byte];
+    }
+    widen(bits, dtype, Target::Cuda)
 }

@@ -4,6 +4,8 @@
 //! with the tile before's sums, and runs its softmax while the tensor cores work on these and then for the other.
 //! Blocks persist, so that the supply runs ahead into the next item.
 
+#![allow(clippy::clone_on_copy, reason = "a kernel cannot dereference a struct")]
+
 use super::halves::{self, LINE_BYTES, STRIP, Share};
 use super::item::Item;
 use super::softmax::{PIECE, Softmax, changes_sums, own_row};
@@ -131,7 +133,7 @@ struct Supply {
     walk: Walk,
     share: Share,
     cache: u64,
-    stride: u64,
+    rows: Rows,
     raw: u32,
     #[cube(comptime)]
     operand: Operand,
@@ -153,7 +155,7 @@ impl Supply {
         let walk = Walk::new(item, 0u32, arguments, comptime![tile.keys], comptime![variant.mask.is_some()]);
         let share = Share::new(UNIT_POS / 32 % GROUP_WARPS, GROUP_WARPS, comptime![tile.keys]);
         let operand = comptime![if is_values { variant.v } else { variant.k }];
-        Supply { walk, share, cache: item.cache(rows, arguments), stride: rows.row_stride, raw, operand, is_values }
+        Supply { walk, share, cache: item.cache(rows, arguments), rows: rows.clone(), raw, operand, is_values }
     }
 
     /// It makes one group of copies in any case, so that the groups of keys and of values alternate.
@@ -161,7 +163,14 @@ impl Supply {
         if comptime![self.operand.route() == Route::Decoded] {
             let exists = self.walk.goes_on();
             if exists {
-                blocks::fetch(self.raw, self.cache, self.stride, &self.walk, &self.share, comptime![self.operand]);
+                blocks::fetch(
+                    self.raw,
+                    self.cache,
+                    self.rows.row_stride,
+                    &self.walk,
+                    &self.share,
+                    comptime![self.operand],
+                );
             }
         }
         commit_copies();
@@ -174,11 +183,19 @@ impl Supply {
             ring.wait_until_empty();
             if comptime![operand.route() == Route::Decoded] {
                 wait_for_copies(pending);
-                blocks::decode(ring.data(), self.raw, self.cache, self.stride, &self.walk, &self.share, operand);
+                blocks::decode(
+                    ring.data(),
+                    self.raw,
+                    self.cache,
+                    self.rows.row_stride,
+                    &self.walk,
+                    &self.share,
+                    operand,
+                );
                 publish(&*ring);
             } else if comptime![self.is_values] && self.walk.has_unused_slots(item, arguments) {
                 // A weight of zero does not hide NaN, and the copy engine cannot leave rows out.
-                halves::copy(ring.data(), self.cache, self.stride, &self.walk, &self.share, operand);
+                halves::copy(ring.data(), self.cache, self.rows.row_stride, &self.walk, &self.share, operand);
                 commit_copies();
                 wait_for_copies(0u32);
                 publish(&*ring);
@@ -196,13 +213,13 @@ impl Supply {
         let (panel, bytes) = (UNIT_POS / 32 % GROUP_WARPS, comptime![self.share.tile_rows * LINE_BYTES]);
         if elect() {
             if panel < comptime![self.operand.panels()] {
-                let (map, entry) = (
-                    tensor_map_parameter(NAME, comptime![u32::from(self.is_values)]),
-                    arguments.sharers.wide_quotient(item.entry),
-                );
+                let map = tensor_map_parameter(NAME, comptime![u32::from(self.is_values)]);
+                // A map has only one place along an axis that the cache is broadcast along.
+                let head = select(self.rows.head_stride == 0, 0u32, item.kv_head);
+                let entry = select(self.rows.entry_stride == 0, 0u32, arguments.sharers.wide_quotient(item.entry));
                 let (to, barrier) = (ring.data() + panel * bytes, ring.full_barrier());
                 barrier_expect(barrier, bytes);
-                copy_rows(to, map, panel * LINE_BYTES, self.walk.first_key(), item.kv_head, entry, barrier);
+                copy_rows(to, map, panel * LINE_BYTES, self.walk.first_key(), head, entry, barrier);
             } else {
                 barrier_arrive(ring.full_barrier());
             }

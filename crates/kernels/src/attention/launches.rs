@@ -45,8 +45,8 @@ impl Call {
             capped: op.options.soft_cap.is_some(),
         };
         let is_mappable = |rows: kukri_ops::Rows| {
-            let mut axes = rows.strides.into_iter().zip([op.kv_batch, op.kv_heads, op.keys]);
-            axes.all(|(stride, len)| len == 1 || (1..TensorMap::MAX_STRIDE).contains(&(stride as u64)))
+            rows.strides.iter().all(|&stride| (stride as u64) < TensorMap::MAX_STRIDE)
+                && (op.keys == 1 || rows.strides[2] > 0)
         };
         Problem {
             variant,
@@ -102,8 +102,8 @@ impl Call {
         if operand.route() != Route::Copied {
             return TensorMap::new(spare / 16 * 16, line, &[(1, line, 1)]);
         }
-        // An axis of one has no stride of its own.
-        let axis = |len: usize, stride: u64, in_box| (len as u64, stride.max(16), in_box);
+        // An axis of one place, or of one that is repeated, has no stride of its own.
+        let axis = |len: usize, stride: u64, in_box| (if stride == 0 { 1 } else { len as u64 }, stride.max(16), in_box);
         let axes = [
             axis(op.keys, rows.row_stride, keys),
             axis(op.kv_heads, rows.head_stride, 1),
