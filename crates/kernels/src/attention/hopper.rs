@@ -43,8 +43,7 @@ impl HopperTile {
     }
 
     fn supplier_registers(variant: Variant) -> u32 {
-        let decodes = [variant.k, variant.v].iter().any(|cache| cache.route() == Route::Decoded);
-        if decodes { 56 + 16 * u32::from(variant.v.size > 128) } else { 40 }
+        if variant.takes(Route::Decoded) { 56 + 16 * u32::from(variant.v.size > 128) } else { 40 }
     }
 
     fn registers(variant: Variant) -> u32 {

@@ -87,9 +87,8 @@ impl Problem {
             let most = (self.keys / (MIN_SPLIT_TILES * tile.keys())).max(1);
             (gpu.multiprocessors / (self.caches * self.row_tiles(tile))).clamp(1, most)
         };
-        // A third of L2, since on large chips each half keeps its own copy of what every multiprocessor reads.
         let split_bytes = u64::from(self.keys.div_ceil(splits).max(1)) * u64::from(self.key_bytes());
-        let section = (u64::from(gpu.l2_bytes / 3) / split_bytes).clamp(1, (self.caches * splits).into()) as u32;
+        let section = (u64::from(gpu.staying_bytes()) / split_bytes).clamp(1, (self.caches * splits).into()) as u32;
         Plan { tile, splits, section, blocks: matches!(tile, Tile::Hopper(_)).then_some(gpu.multiprocessors) }
     }
 
@@ -116,8 +115,7 @@ impl Problem {
     }
 
     fn suits_hopper(&self, gpu: &Gpu) -> bool {
-        let is_supplied = [self.variant.k, self.variant.v].iter().all(|cache| cache.route() != Route::Converted);
-        gpu.runs_hopper_kernels() && !self.is_few() && self.mappable && is_supplied
+        gpu.runs_hopper_kernels() && !self.is_few() && self.mappable && !self.variant.takes(Route::Converted)
     }
 
     fn hopper_tiles(&self) -> Vec<HopperTile> {
@@ -129,8 +127,7 @@ impl Problem {
     fn team_tiles(&self, gpu: &Gpu) -> Vec<WarpTile> {
         let (size, mut tiles) = (self.variant.k.size + self.variant.v.size, Vec::new());
         // Four teams leave a thread 128 registers, too few before Hopper and for decoding large heads.
-        let decodes = [self.variant.k, self.variant.v].iter().any(|cache| cache.route() == Route::Decoded);
-        let is_tight = gpu.architecture.major < 9 || (decodes && size > 256);
+        let is_tight = gpu.architecture.major < 9 || (self.variant.takes(Route::Decoded) && size > 256);
         for teams in [4, 2, 1].into_iter().skip(is_tight.into()) {
             for value_warps in [1, 2, 4] {
                 for keys in [64, 32, 16].into_iter().filter(|&keys| keys == 16 || keys * size <= TEAM_TILE_VALUES) {

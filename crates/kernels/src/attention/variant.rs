@@ -38,6 +38,13 @@ pub struct Variant {
     pub capped: bool,
 }
 
+impl Variant {
+    /// Whether the keys or the values take `route`.
+    pub(super) fn takes(self, route: Route) -> bool {
+        self.k.route() == route || self.v.route() == route
+    }
+}
+
 impl Operand {
     pub(super) fn dense(self) -> Option<DType> {
         if let Format::Dense(dtype) = self.format { Some(dtype) } else { None }

@@ -65,8 +65,7 @@ impl WarpTile {
 
     /// Whether the sums and the scores fit beside what the assembler was seen to need for the rest.
     pub(super) fn has_registers(self, variant: Variant) -> bool {
-        let converts = [variant.k, variant.v].iter().any(|cache| cache.route() == Route::Converted);
-        let rest = 12 * self.strips + if converts { 44 + self.keys / 2 } else { 24 };
+        let rest = 12 * self.strips + if variant.takes(Route::Converted) { 44 + self.keys / 2 } else { 24 };
         self.strips * (8 * self.own_steps(variant.v) + self.keys / 2 + 12) + rest <= self.shape().registers
     }
 

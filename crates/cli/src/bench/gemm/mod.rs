@@ -13,7 +13,6 @@ use super::{measured::Measured, pace::Launch, pace::Pace, timing};
 use crate::{source, table::Output};
 use anyhow::{Result, bail, ensure};
 use clap::{Args as _, FromArgMatches};
-use kukri::cuda::Kernels;
 use kukri::ops::reference::{Arithmetic, Inputs, error_bound};
 use kukri::{Blocks, Ceilings, DType, Device, DeviceId, DeviceInfo, Indices, Linear, Matrix, Tensor, Weight};
 use rayon::prelude::*;
@@ -135,12 +134,9 @@ impl<'a> Bench<'a> {
     }
 
     fn arithmetic(&self) -> Arithmetic {
-        let (precision, kernels) = (self.args.precision, self.args.pace.kernels);
-        // A card lists the int8 family only if the planner may choose it unasked.
-        let prefers_int8 = self.info.kernels.iter().any(|family| family.contains("int8"));
-        let int8 =
-            self.device.id() == DeviceId::Cpu || kernels == Kernels::Int8 || kernels == Kernels::Auto && prefers_int8;
-        match Arithmetic::on_gpu(precision) {
+        let int8 = self.device.id() == DeviceId::Cpu
+            || self.device.gpu().is_ok_and(|gpu| gpu.kernels.may_quantize(gpu.architecture));
+        match Arithmetic::on_gpu(self.args.precision) {
             Arithmetic::TensorCores if int8 => Arithmetic::Int8,
             arithmetic => arithmetic,
         }

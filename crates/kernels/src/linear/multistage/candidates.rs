@@ -87,9 +87,8 @@ impl Work {
         if self.groups.is_some() {
             return plans.push(plan);
         }
-        // A third of L2, since on large chips each half keeps its own copy of what every multiprocessor reads.
         let widest_band =
-            (u64::from(gpu.l2_bytes / 3) / (u64::from(tile.tokens()) * u64::from(problem.k) * 2)).max(2) as u32;
+            (u64::from(gpu.staying_bytes()) / (u64::from(tile.tokens()) * u64::from(problem.k) * 2)).max(2) as u32;
         let band_tiles = jobs.div_ceil(jobs.div_ceil(widest_band));
         for split in SPLITS {
             let plan = Plan { split, band_tiles, ..plan };

@@ -266,8 +266,7 @@ impl Problem {
     fn widest_band(&self, tile: Tile, slots: u32, gpu: &Gpu) -> u32 {
         let (activations, weights) =
             (tile.tokens * CHUNK_BYTES, tile.strips() * tile.sharers * self.layout.tile_bytes());
-        // Each half of L2 keeps its own copy of what every multiprocessor reads.
-        let staying = (gpu.l2_bytes / 3 / activations / self.chunks()).max(2);
+        let staying = (gpu.staying_bytes() / activations / self.chunks()).max(2);
         // A wider band's activations come from DRAM again in each wave, as many bytes as its weights at best.
         let balanced = (slots * weights / activations).isqrt();
         if balanced > 2 * staying { balanced } else { staying }

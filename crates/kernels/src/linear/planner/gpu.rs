@@ -91,6 +91,11 @@ impl Gpu {
         self.shared_bytes - Gpu::RESERVED_BYTES
     }
 
+    /// What stays in L2 while every multiprocessor reads it: a third, since on large chips each half keeps its own copy.
+    pub(crate) fn staying_bytes(&self) -> u32 {
+        self.l2_bytes / 3
+    }
+
     pub(crate) fn runs_hopper_kernels(&self) -> bool {
         self.architecture.has_wgmma() && matches!(self.kernels, Kernels::Auto | Kernels::Hopper)
     }
