@@ -54,7 +54,7 @@ fn int8_rate<S: Simd>(simd: S, turn: &Turn) -> f64 {
     best_rate(2 * tasks * PASSES * size_of_val(&x) * LANES, || turn.for_each(tasks, task))
 }
 
-/// Multiply-adds in registers, as wide as `matrixmultiply` makes them.
+/// Multiply-adds in registers, as wide as `gemm` makes them.
 pub fn f32_rate<S: Simd>(simd: S, turn: &Turn) -> f64 {
     /// Enough to hide their latency, and few enough for AVX2's registers.
     const CHAINS: usize = 12;

@@ -113,13 +113,17 @@ impl Block {
         let ([m, k], [_, n]) = (self.lens, b.lens);
         assert_eq!((b.lens, c.lens), ([k, n], [m, n]));
         let [[a_0, a_1], [b_0, b_1], [c_0, c_1]] = [self, b, c].map(|block| block.strides.map(usize::cast_signed));
-        // SAFETY: the caller's promise.
+        let (reads_c, alone) = (beta != 0.0, gemm::Parallelism::None);
+        // SAFETY: the caller's promise. `gemm` takes the stride between columns first, and calls our beta alpha.
         unsafe {
-            matrixmultiply::sgemm(m, k, n, alpha, self.start, a_0, a_1, b.start, b_0, b_1, beta, c.start, c_0, c_1)
+            gemm::gemm(
+                m, n, k, c.start, c_1, c_0, reads_c, self.start, a_1, a_0, b.start, b_1, b_0, beta, alpha, false,
+                false, false, alone,
+            )
         }
     }
 
-    /// `sums += self · b`, for one row. `matrixmultiply` would copy all of `b` first, which takes longer than this.
+    /// `sums += self · b`, for one row. `gemm` would copy all of `b` first, which takes longer than this.
     ///
     /// # Safety
     /// As for [`Block::multiply`].

@@ -1,4 +1,4 @@
-//! Dense products. Threads share out tiles of C, and `matrixmultiply` multiplies each in f32.
+//! Dense products. Threads share out tiles of C, and `gemm` multiplies each in f32.
 
 mod block;
 
