@@ -3,7 +3,7 @@
 use kukri_formats::{DType, Format};
 use kukri_kernels::packed::{self, Layout, Lookup};
 use kukri_kernels::{Architecture, Kernel, layer, quantize};
-use kukri_ops::layer::{Expression, LayerOp, NormKind, Order, Pairing, RopeOptions};
+use kukri_ops::layer::{Expression, LayerOp, NormKind, Order, Pairing, RopeOptions, Router};
 use kukri_ops::{Result, View};
 
 fn portable_kernels(format: Format) -> [Kernel; 4] {
@@ -30,6 +30,8 @@ fn layer_kernels() -> Result<Vec<Kernel>> {
         LayerOp::rope(neox, &heads, &ids, Some(&ids), &heads)?,
         LayerOp::sort(Order::Descending, &x, &words(&[8, 1])?)?,
         LayerOp::sort(Order::Descending, &odd, &words(&[2, 40])?)?,
+        LayerOp::route(Router { used: 2, normalize: false }, &x, &words(&[8, 4])?)?,
+        LayerOp::mix(&x, &ids, Some(&ids), &ids)?,
     ];
     let launches = ops.into_iter().flat_map(|op| layer::Call { op, addresses: [0; 5] }.plan().launches);
     let (format, from) = (Format::Q8_0, DType::F32);

@@ -8,10 +8,12 @@ mod combine;
 mod inner;
 mod map;
 mod merge;
+mod mix;
 mod operands;
 mod pick;
 mod reduce;
 mod rope;
+mod route;
 mod runs;
 mod share;
 mod sort;
@@ -37,6 +39,8 @@ pub enum Kernel {
     Sort(sort::Kernel),
     Merge(merge::Kernel),
     Inner(inner::Kernel),
+    Route(route::Kernel),
+    Mix(mix::Kernel),
     Bytes,
 }
 
@@ -50,6 +54,8 @@ impl Kernel {
             Kernel::Sort(kernel) => ("kukri_sort", kernel.pattern.lanes, 128),
             Kernel::Merge(kernel) => ("kukri_merge", kernel.pattern.threads(), 64),
             Kernel::Inner(kernel) => ("kukri_inner", kernel.pattern.threads(), kernel.registers()),
+            Kernel::Route(kernel) => ("kukri_choose", kernel.pattern.threads(), 128),
+            Kernel::Mix(kernel) => ("kukri_mix", kernel.pattern.threads(), 128),
             Kernel::Bytes => ("kukri_bytes", bytes::THREADS, 128),
         };
         let alone = Shape::new(name, threads, 1);
@@ -76,6 +82,8 @@ impl Kernel {
             Kernel::Sort(kernel) => define!(sort, kernel),
             Kernel::Merge(kernel) => define!(merge, kernel),
             Kernel::Inner(kernel) => define!(inner, kernel),
+            Kernel::Route(kernel) => define!(route, kernel),
+            Kernel::Mix(kernel) => define!(mix, kernel),
             Kernel::Bytes => define!(bytes),
         }
     }
@@ -113,6 +121,8 @@ impl Call {
             Kind::Inner(inner) => inner::plan(self, inner),
             Kind::Rope(rotation) => Plan::single(rope::launch(self, &rotation)),
             Kind::Sort { order, keep } => runs::plan(self, order, keep),
+            Kind::Route(router) => Plan::single(route::launch(self, router)),
+            Kind::Mix(mixture) => Plan::single(mix::launch(self, mixture)),
         }
     }
 
@@ -146,6 +156,7 @@ impl Call {
         let size = operand.dtype.size();
         let indexed = match (self.op.kind, slot) {
             (Kind::Gather(table), 0) | (Kind::Scatter(table), INPUTS) => table.row_stride,
+            (Kind::Mix(mixture), 0) => mixture.output_stride,
             _ => 0,
         };
         let steps = operand.strides.into_iter().chain([indexed]).map(|stride| stride * size);

@@ -163,8 +163,11 @@ impl Input {
 
     /// The one value of the share's row, whether or not the share has any.
     pub fn read_one(&self, share: &Share, #[comptime] dtype: DType) -> f32 {
-        let target = comptime![share.target];
-        let words = load_if(share.has_row, &self.words, self.place.row(share), comptime![dtype.size() as u32], target);
+        self.read_one_at(share.has_row, self.place.row(share), dtype, comptime![share.target])
+    }
+
+    pub fn read_one_at(&self, wanted: bool, byte: usize, #[comptime] dtype: DType, #[comptime] target: Target) -> f32 {
+        let words = load_if(wanted, &self.words, byte, comptime![dtype.size() as u32], target);
         widen(words[0usize], dtype, target)
     }
 

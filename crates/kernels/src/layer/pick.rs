@@ -1,9 +1,9 @@
-//! The first few values of a segment, one after another: argmax, and a router's choice of experts.
+//! The first few values of a segment, one after another.
 
 use super::Call;
-use super::combine::{self, Combine, across, least_across};
+use super::combine;
 use super::operands::{Form, Operands, Output};
-use super::runs::{Entry, Runs, first_with, greatest};
+use super::runs::{Entry, Runs, first_across, read_keys, remove};
 use super::share::{Deal, Pattern};
 use crate::target::memory::take_turn;
 use crate::{Launch, Target};
@@ -35,18 +35,13 @@ pub fn pick(operands: &Operands, y: &mut Output, runs: &Runs, #[comptime] kernel
     let (pattern, lanes) = comptime![(kernel.pattern, kernel.pattern.lanes)];
     let share = operands.deal.own(pattern, comptime![pattern.threads()], target);
     take_turn(target);
-    let mut keys = runs.keys(&operands.inputs[0usize], &share, comptime![kernel.x]);
+    let mut keys = read_keys(&operands.inputs[0usize], &share, runs.direction, comptime![kernel.x]);
     for rank in 0..runs.len {
-        let key = across(greatest(&keys, comptime![pattern.values()]), Combine::Max, lanes, target);
-        let column = least_across(first_with(&keys, key, &share), lanes, target);
-        let entry = Entry { key: select(share.lane == 0, key, 0u32), column };
+        let first = first_across(&keys, &share, lanes);
+        let entry = Entry { key: select(share.lane == 0, first.key, 0u32), column: first.column };
         runs.put(y, &share, share.segment, rank, entry, comptime![kernel.is_last]);
         if rank + 1 < runs.len {
-            let distance = column - share.first as u32;
-            #[unroll]
-            for index in 0..comptime![pattern.values()] {
-                keys[index] = select(distance == comptime![pattern.column(index)], 0u32, keys[index]);
-            }
+            remove(&mut keys, first.column, &share);
         }
     }
 }

@@ -3,6 +3,7 @@
 //!
 //! A value's *key* is an integer that is greater the earlier the value comes. Zero means that there is no value.
 
+use super::combine::{Combine, across, least_across};
 use super::operands::{Form, Input, Output};
 use super::share::{FEW_VALUES, PLANE, Pattern, Share};
 use super::{Call, Plan, merge, pick, sort};
@@ -61,19 +62,6 @@ pub fn plan(call: &Call, order: Order, keep: usize) -> Plan {
 
 #[cube]
 impl Runs {
-    pub fn keys(&self, x: &Input, share: &Share, #[comptime] form: Form) -> Array<u32> {
-        let values = x.read(share, form);
-        let mut keys = Array::<u32>::new(comptime![share.pattern.values()]);
-        #[unroll]
-        for index in 0..comptime![share.pattern.values()] {
-            // Both zeros get one key, and so does every NaN.
-            let size = min(u32::reinterpret(values[index]) & 0x7fff_ffff, comptime![f32::INFINITY.to_bits() + 1]);
-            let sign = select(values[index] < 0f32, 0u32 - self.direction, self.direction);
-            keys[index] = select(share.has(index), size * sign + 0x8000_0000u32, 0u32);
-        }
-        keys
-    }
-
     /// Puts a value at its `rank` in a run of the share's row, unless that is too late or it has no key.
     pub fn put(&self, y: &mut Output, share: &Share, run: u32, rank: u32, entry: Entry, #[comptime] is_last: bool) {
         let wanted = entry.key != 0 && rank < self.len;
@@ -97,6 +85,54 @@ impl Runs {
 pub struct Entry {
     pub key: u32,
     pub column: u32,
+}
+
+/// The size of every NaN. Like that of any half, it has no low bits.
+const NAN_SIZE: u32 = 0x7fc0_0000;
+/// The key of both zeros.
+const ZERO_KEY: u32 = 1 << 31;
+
+/// `direction` is as in [`Runs`].
+#[cube]
+pub fn key_of(value: f32, direction: u32) -> u32 {
+    let size = u32::reinterpret(value) & 0x7fff_ffff;
+    let size = select(size > comptime![f32::INFINITY.to_bits()], NAN_SIZE, size);
+    size * select(value < 0f32, 0u32 - direction, direction) + ZERO_KEY
+}
+
+/// The reverse, where great values come first.
+#[cube]
+pub fn value_of(key: u32) -> f32 {
+    f32::reinterpret(select(key < ZERO_KEY, 0u32 - key, key - ZERO_KEY))
+}
+
+#[cube]
+pub fn read_keys(x: &Input, share: &Share, direction: u32, #[comptime] form: Form) -> Array<u32> {
+    let values = x.read(share, form);
+    let mut keys = Array::<u32>::new(comptime![share.pattern.values()]);
+    #[unroll]
+    for index in 0..comptime![share.pattern.values()] {
+        keys[index] = select(share.has(index), key_of(values[index], direction), 0u32);
+    }
+    keys
+}
+
+/// The first of the values that a group of `lanes` holds.
+#[cube]
+pub fn first_across(keys: &Array<u32>, share: &Share, #[comptime] lanes: u32) -> Entry {
+    let target = comptime![share.target];
+    let key = across(greatest(keys, comptime![share.pattern.values()]), Combine::Max, lanes, target);
+    Entry { key, column: least_across(first_with(keys, key, share), lanes, target) }
+}
+
+/// Takes away the key of a column, if the thread has it.
+#[cube]
+pub fn remove(keys: &mut Array<u32>, column: u32, share: &Share) {
+    let distance = column - share.first as u32;
+    #[unroll]
+    for index in 0..comptime![share.pattern.values()] {
+        keys[index] = select(distance == comptime![share.pattern.column(index)], 0u32, keys[index]);
+    }
 }
 
 /// The greatest of a thread's keys.

@@ -5,7 +5,7 @@
 use super::Call;
 use super::combine::{self, Combine, across, least_across};
 use super::operands::{Form, Operands, Output};
-use super::runs::{ENTRY_BYTES, Entry, Runs, first_with, greatest};
+use super::runs::{ENTRY_BYTES, Entry, Runs, first_with, greatest, read_keys};
 use super::share::{Deal, PLANE, Pattern, Share};
 use crate::ptx::U32x2;
 use crate::target::memory::take_turn;
@@ -49,7 +49,7 @@ pub fn sort(operands: &Operands, y: &mut Output, runs: &Runs, #[comptime] kernel
     let mut entries = Shared::<[U32x2]>::new_aligned_slice(comptime![pattern.span() as usize], 16usize);
     let share = operands.deal.own(pattern, lanes, target);
     take_turn(target);
-    let keys = runs.keys(&operands.inputs[0usize], &share, comptime![kernel.x]);
+    let keys = read_keys(&operands.inputs[0usize], &share, runs.direction, comptime![kernel.x]);
 
     let mut count = operands.deal.segment_len(share.segment, pattern);
     if comptime![pattern.values() == 1] {

@@ -16,12 +16,14 @@
 //! # Ok::<(), kukri::Error>(())
 //! ```
 
+mod experts;
 mod map;
 mod reduce;
 mod rope;
 mod rows;
 mod sort;
 
+pub use experts::{mix, mix_into, route};
 pub use kukri_ops::layer::{Expression, NormKind, Order, Pairing, RopeOptions, Sections, Yarn};
 pub use map::{cast, copy, map, map_into};
 pub use reduce::{Norm, Softmax, sum_rows, sum_rows_into};
@@ -31,7 +33,7 @@ pub use sort::{argmax, argmax_into, argsort, argsort_into, top_k, top_k_into};
 
 use crate::{Error, Result, Tensor};
 use kukri_ops::View;
-use kukri_ops::layer::{INPUTS, Kind, LayerOp};
+use kukri_ops::layer::{INPUTS, LayerOp};
 
 /// One of [`LayerOp::inputs`], with its name for errors.
 type Input<'a> = (&'static str, Option<&'a Tensor>);
@@ -41,18 +43,11 @@ const IDS: &str = "the tensor of ids";
 pub(crate) fn run(op: &LayerOp, inputs: &[Input], y: &Tensor) -> Result<()> {
     let device = inputs.first().and_then(|&(_, x)| x).map_or(&y.device, |x| &x.device);
     device.check_holds("the output", &y.device)?;
-    // The inputs whose values are each read by the thread that writes in their place.
-    let replaceable = match op.kind {
-        Kind::Map(_) => INPUTS,
-        Kind::Reduce(..) | Kind::Rope(_) => 1,
-        Kind::Gather(_) | Kind::Scatter(_) | Kind::Inner(_) | Kind::Sort { .. } => 0,
-    };
     let mut operands = [&y.storage; INPUTS + 1];
     for (slot, &(operand, input)) in inputs.iter().enumerate() {
         let Some(input) = input else { continue };
         device.check_holds(operand, &input.device)?;
-        let in_place = slot < replaceable && op.inputs[slot] == Some(op.y) && op.columns == op.output_columns();
-        if !in_place && input.overlaps(y) {
+        if !op.replaces(slot) && input.overlaps(y) {
             return Err(Error::Aliased(operand));
         }
         operands[slot] = &input.storage;

@@ -4,7 +4,7 @@ use kukri::DType::{self, Bf16, F16, F32};
 use kukri::Format;
 use kukri::cuda::kernels::{Kernel, layer::Call, quantize};
 use kukri::layer::{Expression, NormKind, Order, Pairing, RopeOptions, Sections};
-use kukri::ops::{Result, View, layer::LayerOp};
+use kukri::ops::{Result, View, layer::LayerOp, layer::Router};
 
 const HIDDEN: usize = 4096;
 const VOCABULARY: usize = 248_320;
@@ -67,6 +67,8 @@ fn ops(tokens: usize, dtype: DType) -> Result<Vec<(&'static str, LayerOp)>> {
         ("rope_sections", LayerOp::rope(sections, &heads, &View::contiguous(F32, &[4, tokens])?, None, &heads)?),
         ("argmax", best(VOCABULARY, 1)?),
         ("experts", best(128, 8)?),
+        ("route", LayerOp::route(Router { used: 8, normalize: true }, &rows(128)?, &ids(16)?)?),
+        ("mix", LayerOp::mix(&View::contiguous(dtype, &[tokens, 8, HIDDEN])?, &ids(8)?, Some(&x), &x)?),
         ("top_k", best(VOCABULARY, 40)?),
         ("argsort", best(128, 128)?),
     ])

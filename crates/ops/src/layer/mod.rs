@@ -1,11 +1,13 @@
 //! The operations of a layer besides its products and attention.
 
+mod experts;
 mod expression;
 mod op;
 pub mod reference;
 mod rope;
 mod space;
 
+pub use experts::{Mixture, Router};
 pub use expression::{Binary, Expression, LOG_SERIES, Program, Step, TANH_SERIES, TANH_SERIES_END, Unary};
 pub use op::{INPUTS, Inner, Kind, LayerOp, NormKind, Order, Reduction, Table, Terms};
 pub use rope::{Pairing, Ramp, RopeOptions, Rotation, Sections, Yarn};

@@ -2,7 +2,7 @@
 
 use super::rope::check_range;
 use super::space::{AXES, Freedom, Operand, Space};
-use super::{Expression, RopeOptions, Rotation};
+use super::{Expression, Mixture, RopeOptions, Rotation, Router};
 use crate::{Activation, Error, MAX_EXTENT, Result, View};
 
 /// The most inputs of one operation.
@@ -86,6 +86,10 @@ pub enum Kind {
         order: Order,
         keep: usize,
     },
+    /// Of the logits. A row of the output has the chosen experts as i32, and then their weights.
+    Route(Router),
+    /// Of the first expert's output, its weight and the residual.
+    Mix(Mixture),
 }
 
 /// A validated operation on rows. Its buffers are one for each of `inputs`, any where absent, and then that of `y`.
@@ -229,11 +233,23 @@ impl LayerOp {
         match self.kind {
             Kind::Reduce(Reduction::Sum, _) | Kind::Inner(_) => 1,
             Kind::Sort { keep, .. } => keep,
+            Kind::Route(router) => 2 * router.used,
             _ => self.columns,
         }
     }
 
-    fn new(kind: Kind, shape: &[usize], inputs: &[Option<View>], y: &View) -> Result<LayerOp> {
+    /// Whether the output is one of the inputs, each value of which is read by the thread that writes in its place.
+    pub fn replaces(&self, slot: usize) -> bool {
+        let may = match self.kind {
+            Kind::Map(_) => true,
+            Kind::Reduce(..) | Kind::Rope(_) => slot == 0,
+            Kind::Mix(_) => slot == Mixture::RESIDUAL,
+            Kind::Gather(_) | Kind::Scatter(_) | Kind::Inner(_) | Kind::Sort { .. } | Kind::Route(_) => false,
+        };
+        may && self.inputs[slot] == Some(self.y) && self.columns == self.output_columns()
+    }
+
+    pub(super) fn new(kind: Kind, shape: &[usize], inputs: &[Option<View>], y: &View) -> Result<LayerOp> {
         let freedom = match kind {
             Kind::Map(_) => check_output(y, shape).map(|()| Freedom::Elementwise)?,
             Kind::Rope(_) => Freedom::Heads,
@@ -267,17 +283,17 @@ impl Table {
     }
 }
 
-fn repeat(operand: &'static str, view: Option<&View>, shape: &[usize]) -> Result<Option<View>> {
+pub(super) fn repeat(operand: &'static str, view: Option<&View>, shape: &[usize]) -> Result<Option<View>> {
     view.map(|view| view.broadcast(operand, shape)).transpose()
 }
 
-fn check_output(y: &View, shape: &[usize]) -> Result<()> {
+pub(super) fn check_output(y: &View, shape: &[usize]) -> Result<()> {
     if y.shape() != shape {
         return Err(mismatch("the output", y, format!("{shape:?}")));
     }
     if y.is_disjoint() { Ok(()) } else { Err(Error::OverlappingOutput(y.strides().to_vec())) }
 }
 
-fn mismatch(operand: &'static str, view: &View, needs: impl Into<String>) -> Error {
+pub(super) fn mismatch(operand: &'static str, view: &View, needs: impl Into<String>) -> Error {
     Error::Mismatch { operand, actual: view.shape().to_vec(), needs: needs.into() }
 }

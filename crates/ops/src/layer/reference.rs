@@ -137,6 +137,23 @@ pub fn argsort(order: Order, x: &[f32]) -> Vec<i32> {
     columns
 }
 
+/// A token's experts, with the likeliest first, and their weights.
+pub fn route(logits: &[f32], used: usize, normalize: bool) -> (Vec<i32>, Vec<f64>) {
+    let (shares, experts) =
+        (softmax(1.0, logits, None, 1.0, None), argsort(Order::Descending, logits)[..used].to_vec());
+    let chosen = || experts.iter().map(|&expert| shares[expert as usize]);
+    let total = Some(chosen().sum::<f64>()).filter(|&total| normalize && total != 0.0).unwrap_or(1.0);
+    let weights = chosen().map(|share| share / total).collect();
+    (experts, weights)
+}
+
+/// For one token. `outputs` has a row as long as the residual for each weight.
+pub fn mix(outputs: &[f32], weights: &[f32], residual: &[f32]) -> Vec<f64> {
+    let term = |expert: usize, i: usize| f64::from(weights[expert]) * f64::from(outputs[expert * residual.len() + i]);
+    let sum = |i| (0..weights.len()).map(|expert| term(expert, i)).sum::<f64>();
+    (0..residual.len()).map(|i| sum(i) + f64::from(residual[i])).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,5 +1,6 @@
 //! The layer operations. Each reads runs of a row as f32, works on them in loops that vectorize, and writes them.
 
+mod experts;
 pub mod functions;
 mod inner;
 mod map;
@@ -29,6 +30,8 @@ pub fn run<S: Simd>(simd: S, op: &LayerOp, buffers: &[&Storage], turn: &Turn) ->
         Kind::Inner(inner) => inner::inner(simd, &operands, inner, turn),
         Kind::Rope(rotation) => rope::rope(simd, &operands, &rotation, turn),
         Kind::Sort { order, keep } => sort::sort(simd, &operands, order, keep, turn),
+        Kind::Route(router) => experts::route(simd, &operands, router, turn),
+        Kind::Mix(mixture) => experts::mix(simd, &operands, mixture, turn),
     }
 }
 

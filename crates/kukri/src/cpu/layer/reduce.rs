@@ -67,7 +67,12 @@ fn softmax(scale: f32, operands: &Operands, place: [usize; AXES], row: &mut [f32
         // What is masked may be NaN.
         join(row, others, |x, mask| if mask == f32::NEG_INFINITY { mask } else { x + slope * mask });
     }
-    let sink = sinks.as_ref().map_or(f32::NEG_INFINITY, |sinks| sinks.read_one(place));
+    to_shares(row, sinks.as_ref().map_or(f32::NEG_INFINITY, |sinks| sinks.read_one(place)));
+}
+
+/// Turns scores into their softmax.
+#[inline(always)]
+pub fn to_shares(row: &mut [f32], sink: f32) {
     // A finite start leaves zeros, and no NaN, in a row that is all masked.
     let top = fold(row, sink.max(f32::MIN), |x| x, |top, x| if x > top { x } else { top });
     update(

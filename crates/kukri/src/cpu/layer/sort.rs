@@ -14,9 +14,7 @@ pub fn sort<S: Simd>(simd: S, operands: &Operands, order: Order, keep: usize, tu
         let (mut values, mut entries) = (zeroed(op.columns)?, zeroed::<i64>(op.columns)?);
         for place in rows.map(|row| op.place(row)) {
             operands.input(0).read(place, 0, &mut values);
-            let (row, all) = (&values[..], &mut entries[..]);
-            vectorized!(simd, enter(order, row, all));
-            entries.select_nth_unstable(keep - 1).0.sort_unstable();
+            put_first(simd, order, keep, &values, &mut entries);
             for (id, &entry) in values.iter_mut().zip(&entries[..keep]) {
                 *id = f32::from_bits(entry as u32);
             }
@@ -25,6 +23,13 @@ pub fn sort<S: Simd>(simd: S, operands: &Operands, order: Order, keep: usize, tu
         }
         Ok(())
     })
+}
+
+/// Leaves the first `keep` entries in order.
+pub fn put_first<S: Simd>(simd: S, order: Order, keep: usize, values: &[f32], entries: &mut [i64]) {
+    let all = &mut *entries;
+    vectorized!(simd, enter(order, values, all));
+    entries.select_nth_unstable(keep - 1).0.sort_unstable();
 }
 
 /// An entry is less the earlier its value comes, and has the column in its low half.

@@ -4,6 +4,7 @@
 //! are a million values, so cases vary one of these at a time.
 
 mod everywhere;
+mod experts;
 mod map;
 mod reduce;
 mod refusals;
@@ -20,6 +21,7 @@ use std::fmt::Debug;
 
 pub fn register(suite: &mut Suite) {
     everywhere::register(suite);
+    experts::register(suite);
     map::register(suite);
     reduce::register(suite);
     refusals::register(suite);

@@ -1,0 +1,79 @@
+//! The operations before and after a layer of experts.
+
+use super::op::{check_output, mismatch, repeat};
+use super::{Kind, LayerOp};
+use crate::{Error, MAX_EXTENT, Result, View};
+
+/// The greatest shares of a softmax.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Router {
+    pub used: usize,
+    /// Whether the chosen shares are scaled to a sum of one.
+    pub normalize: bool,
+}
+
+impl Router {
+    pub const MAX_EXPERTS: usize = 4096;
+    pub const MAX_USED: usize = 32;
+
+    /// That of the ids and the weights side by side.
+    pub fn output_shape(self, logits: &View) -> Result<Vec<usize>> {
+        let (used, experts) = (self.used, logits.shape().last().copied().unwrap_or(0));
+        if experts < used {
+            return Err(mismatch("the tensor of logits", logits, format!("rows of at least the {used} that are used")));
+        }
+        if used > Router::MAX_USED || experts > Router::MAX_EXPERTS {
+            return Err(Error::Setting(format!(
+                "a router chooses at most {} of {} experts, not {used} of {experts}: use Softmax and top_k",
+                Router::MAX_USED,
+                Router::MAX_EXPERTS
+            )));
+        }
+        LayerOp::shape_with(logits, 2 * used)
+    }
+}
+
+/// The axis of a token's experts. The operands have no other stride for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mixture {
+    pub used: usize,
+    pub output_stride: usize,
+    pub weight_stride: usize,
+}
+
+impl Mixture {
+    // The inputs after the experts' outputs.
+    pub const WEIGHTS: usize = 1;
+    pub const RESIDUAL: usize = 2;
+
+    /// That of `outputs`, which is `[..., used, N]`, less the axis of the experts.
+    pub fn output_shape(outputs: &View) -> Result<Vec<usize>> {
+        let Some((tokens, &[_, columns])) = outputs.shape().split_last_chunk() else {
+            return Err(mismatch("the tensor of outputs", outputs, "[tokens, used, columns]"));
+        };
+        Ok([tokens, &[columns]].concat())
+    }
+}
+
+impl LayerOp {
+    /// `y` is f32, and has [`Router::output_shape`].
+    pub fn route(router: Router, logits: &View, y: &View) -> Result<LayerOp> {
+        check_output(y, &router.output_shape(logits)?)?;
+        LayerOp::new(Kind::Route(router), logits.shape(), &[Some(logits.clone())], y)
+    }
+
+    /// The weights repeat to `[..., used]`, and the residual to the shape of `y`.
+    pub fn mix(outputs: &View, weights: &View, residual: Option<&View>, y: &View) -> Result<LayerOp> {
+        check_output(y, &Mixture::output_shape(outputs)?)?;
+        let axis = outputs.shape().len() - 2;
+        let weights = weights.broadcast("the tensor of weights", &outputs.shape()[..=axis])?.with_last_axis();
+        let used = outputs.shape()[axis];
+        if used > MAX_EXTENT {
+            return Err(Error::TooLarge { what: "the number of experts to mix", extent: used, limit: MAX_EXTENT });
+        }
+        let mixture = Mixture { used, output_stride: outputs.strides()[axis], weight_stride: weights.strides()[axis] };
+        let [outputs, weights] = [outputs, &weights].map(|view| Some(view.without_axis(axis)));
+        let inputs = [outputs, weights, repeat("the residual", residual, y.shape())?];
+        LayerOp::new(Kind::Mix(mixture), y.shape(), &inputs, y)
+    }
+}
