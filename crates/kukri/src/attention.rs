@@ -3,6 +3,7 @@
 mod plain;
 
 use crate::backend::{AttentionOperands, Storage};
+use crate::step::Op;
 use crate::{Alibi, Blocks, DType, Device, Error, Format, Indices, Result, Tensor};
 use kukri_ops::{AttentionOp, AttentionOptions, AttentionViews, WeightView};
 
@@ -139,7 +140,11 @@ impl<'a> Attention<'a> {
     /// Queues attention into `y`, in its type. `y` overlaps no other operand.
     pub fn apply_into(&self, q: &Tensor, y: &Tensor) -> Result<()> {
         let (op, operands) = self.validate(q, y)?;
-        if y.view.element_count() == 0 { Ok(()) } else { q.device.0.attention(&op, &operands) }
+        if y.view.element_count() == 0 {
+            Ok(())
+        } else {
+            q.device.submit(Op::Attention(op), &operands.inputs(), operands.y)
+        }
     }
 
     fn output(&self, q: &Tensor) -> Result<Tensor> {

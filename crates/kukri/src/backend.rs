@@ -2,25 +2,12 @@
 
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, blas::GemmOp, layer::LayerOp};
-use std::{any::Any, ops::Range, sync::Arc, time::Duration};
+use std::{any::Any, ops::DerefMut, time::Duration};
 
-/// Memory of one backend: a tensor's buffer or a packed weight. Only that backend looks inside.
-#[derive(Clone)]
-pub(crate) struct Storage(Arc<dyn Any + Send + Sync>);
+pub(crate) use crate::storage::Storage;
 
-impl Storage {
-    pub fn new(inner: impl Any + Send + Sync) -> Storage {
-        Storage(Arc::new(inner))
-    }
-
-    pub fn get<T: Any>(&self) -> &T {
-        self.0.downcast_ref().expect("operands are checked to be on one device")
-    }
-
-    pub fn is(&self, other: &Storage) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-}
+/// Memory of the host's that a backend copies to quickly.
+pub(crate) type HostMemory = Box<dyn DerefMut<Target = [f32]> + Send + Sync>;
 
 /// The memory behind the views of a [`LinearOp`].
 ///
@@ -35,6 +22,12 @@ pub(crate) struct LinearOperands<'a> {
     pub y: &'a Storage,
 }
 
+impl<'a> LinearOperands<'a> {
+    pub fn inputs(&self) -> [Option<&'a Storage>; 5] {
+        [Some(self.weight), Some(self.x), self.ids, self.bias, self.residual]
+    }
+}
+
 /// The memory behind the views of an [`AttentionOp`]. Y may share a buffer with the others, but overlaps none.
 pub(crate) struct AttentionOperands<'a> {
     pub q: &'a Storage,
@@ -45,6 +38,12 @@ pub(crate) struct AttentionOperands<'a> {
     pub key_lengths: Option<&'a Storage>,
     pub query_lengths: Option<&'a Storage>,
     pub y: &'a Storage,
+}
+
+impl<'a> AttentionOperands<'a> {
+    pub fn inputs(&self) -> [Option<&'a Storage>; 7] {
+        [Some(self.q), Some(self.k), Some(self.v), self.mask, self.sinks, self.key_lengths, self.query_lengths]
+    }
 }
 
 /// The memory behind the views of a [`GemmOp`]. C may share a buffer with the others, but overlaps none.
@@ -65,7 +64,9 @@ pub(crate) trait Backend: Any + Send + Sync {
     /// Fills a buffer with zeros.
     fn clear(&self, buffer: &Storage) -> Result<()>;
     fn upload(&self, bytes: &[u8]) -> Result<Storage>;
-    fn download(&self, buffer: &Storage, bytes: Range<usize>) -> Result<Vec<u8>>;
+    /// Copies the bytes of a buffer from `offset` on, once the queue has reached this point.
+    fn download(&self, buffer: &Storage, offset: usize, into: &mut [u8]) -> Result<()>;
+    fn host_memory(&self, values: usize) -> Result<HostMemory>;
     /// Replaces the bytes of a buffer from `offset` on, in the order of the queue.
     fn overwrite(&self, buffer: &Storage, offset: usize, bytes: &[u8]) -> Result<()>;
 
@@ -91,6 +92,8 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn synchronize(&self) -> Result<()>;
     /// See [`crate::Device::time`].
     fn time(&self, samples: usize, work: &mut dyn FnMut() -> Result<()>) -> Result<Vec<Duration>>;
+    /// Runs each of `parts` once, in turn, and returns the device's time for each.
+    fn time_parts(&self, parts: usize, work: &mut dyn FnMut(usize) -> Result<()>) -> Result<Vec<Duration>>;
     fn measure_ceilings(&self) -> Result<Ceilings>;
     fn measure_f32_ceiling(&self) -> Result<f64>;
 }

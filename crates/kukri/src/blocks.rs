@@ -1,5 +1,6 @@
 //! Quantized rows on a device, in the layout of a file.
 
+use crate::step::Op;
 use crate::weight::stacked_shape;
 use crate::{Device, Format, Matrix, Result, Tensor, Weight};
 use kukri_ops::{QuantizeOp, WeightView};
@@ -24,8 +25,8 @@ impl Blocks {
     /// Blocks whose bytes are all zero.
     pub fn zeros(device: &Device, format: Format, shape: &[usize]) -> Result<Blocks> {
         let view = WeightView::contiguous(format, shape)?;
-        let storage = device.0.allocate(view.byte_span().end)?;
-        device.0.clear(&storage)?;
+        let storage = device.allocate(view.byte_span().end)?;
+        device.submit(Op::Clear, &[], &storage)?;
         Ok(Blocks(Weight { device: device.clone(), storage, view, order: None }))
     }
 
@@ -72,7 +73,11 @@ impl Blocks {
     pub fn pack(&self) -> Result<Weight> {
         let Weight { device, storage, view, .. } = &self.0;
         let packed = WeightView::packed(view.format(), &view.shape())?;
-        Ok(Weight { storage: device.0.pack_blocks(storage, view)?, view: packed, ..self.0.clone() })
+        Ok(Weight {
+            storage: device.immediate("packing weights")?.pack_blocks(storage.settled()?, view)?,
+            view: packed,
+            ..self.0.clone()
+        })
     }
 
     /// Queues the quantization of `x`, which has the same shape, into these blocks, on the device of `x`.
@@ -88,7 +93,7 @@ impl Blocks {
         if op.x.element_count() == 0 {
             return Ok(());
         }
-        x.device.0.quantize(&op, &x.storage, ids.map(|ids| &ids.storage), &self.0.storage)
+        x.device.submit(Op::Quantize(op), &[Some(&x.storage), ids.map(|ids| &ids.storage)], &self.0.storage)
     }
 }
 

@@ -1,8 +1,8 @@
 //! A place where tensors live and products run.
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Storage};
 use crate::{Error, Result, cpu, cuda};
-use std::{fmt, str::FromStr, sync::Arc, time::Duration};
+use std::{fmt, ops::Range, str::FromStr, sync::Arc, time::Duration};
 
 /// The name of a device: `cpu`, or `cuda:0`, which may be written `cuda`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -90,16 +90,22 @@ impl Device {
         if actual == expected { Ok(()) } else { Err(Error::WrongDevice { operand, actual, expected }) }
     }
 
+    /// Waits for the device, and copies some of a buffer to the host.
+    pub(crate) fn download(&self, buffer: &Storage, range: Range<usize>) -> Result<Vec<u8>> {
+        let (backend, mut bytes) = (self.immediate("reading a tensor")?, cpu::zeroed(range.len())?);
+        backend.download(buffer.settled()?, range.start, &mut bytes).map(|()| bytes)
+    }
+
     /// Waits for all queued work.
     pub fn synchronize(&self) -> Result<()> {
-        self.0.synchronize()
+        self.immediate("waiting for the device")?.synchronize()
     }
 
     /// Runs `work` `samples` times back to back and returns the device's time for each.
     ///
     /// On CUDA it is captured once and replayed as a graph, so it may queue products but not move data.
     pub fn time(&self, samples: usize, mut work: impl FnMut() -> Result<()>) -> Result<Vec<Duration>> {
-        self.0.time(samples, &mut work)
+        self.immediate("timing")?.time(samples, &mut work)
     }
 
     /// Measures the memory bandwidth and the arithmetic rate, in under a second.

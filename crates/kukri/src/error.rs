@@ -22,6 +22,12 @@ pub enum Error {
     DataLength { shape: Vec<usize>, expected: usize, actual: usize },
     #[error("the output overlaps {0}: write to another tensor")]
     Aliased(&'static str),
+    #[error("{0} cannot be part of a graph: do it before or after")]
+    InGraph(&'static str),
+    #[error(
+        "this tensor belongs to a graph whose recording failed or has not ended: use it once Graph::record has succeeded"
+    )]
+    Unrecorded,
     #[error("{device} has too little free memory for {} MiB more: close other programs, or use smaller weights or fewer tokens", bytes.div_ceil(1 << 20))]
     OutOfMemory { device: DeviceId, bytes: usize },
 }

@@ -53,7 +53,7 @@ impl Indices {
         if actual != expected {
             return Err(Error::DataLength { shape: view.shape().to_vec(), expected, actual });
         }
-        device.0.overwrite(storage, span.start, bytemuck::cast_slice(ids))
+        device.immediate("writing ids")?.overwrite(storage.settled()?, span.start, bytemuck::cast_slice(ids))
     }
 }
 

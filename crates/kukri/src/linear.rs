@@ -1,6 +1,7 @@
 //! The quantized product and its fused epilogue.
 
 use crate::backend::LinearOperands;
+use crate::step::Op;
 use crate::{Activation, DType, Error, Indices, Precision, Result, Tensor, Weight};
 use kukri_ops::{LinearOp, LinearOptions, LinearViews};
 
@@ -79,7 +80,7 @@ impl<'a> Linear<'a> {
         if op.m() == 0 {
             return Ok(());
         }
-        x.device.0.linear(&op, &operands)
+        x.device.submit(Op::Linear(op), &operands.inputs(), operands.y)
     }
 
     pub(crate) fn validate(&self, x: &'a Tensor, y: &'a Tensor) -> Result<(LinearOp, LinearOperands<'a>)> {

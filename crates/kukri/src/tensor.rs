@@ -2,6 +2,7 @@
 
 use crate::backend::Storage;
 use crate::cpu::zeroed;
+use crate::step::Op;
 use crate::{DType, Device, Error, Result};
 use kukri_ops::View;
 use rayon::prelude::*;
@@ -36,14 +37,14 @@ impl Tensor {
 
     pub fn zeros(device: &Device, shape: &[usize], dtype: DType) -> Result<Tensor> {
         let tensor = Tensor::unwritten(device, shape, dtype)?;
-        device.0.clear(&tensor.storage)?;
+        device.submit(Op::Clear, &[], &tensor.storage)?;
         Ok(tensor)
     }
 
     /// A tensor that the caller fills before anyone reads it.
     pub(crate) fn unwritten(device: &Device, shape: &[usize], dtype: DType) -> Result<Tensor> {
         let view = View::contiguous(dtype, shape)?;
-        Ok(Tensor { device: device.clone(), storage: device.0.allocate(view.byte_span().len())?, view })
+        Ok(Tensor { device: device.clone(), storage: device.allocate(view.byte_span().len())?, view })
     }
 
     pub fn device(&self) -> &Device {
@@ -94,7 +95,7 @@ impl Tensor {
     /// Waits for the device and returns the elements in row-major order.
     pub fn to_f32(&self) -> Result<Vec<f32>> {
         let (span, dtype) = (self.view.byte_span(), self.dtype());
-        let bytes = self.device.0.download(&self.storage, span.clone())?;
+        let bytes = self.device.download(&self.storage, span.clone())?;
         let element = |index| dtype.read(&bytes[self.view.position(index) * dtype.size() - span.start..]);
         let mut values = zeroed(self.view.element_count())?;
         let places = values.par_iter_mut().enumerate().with_min_len(PARALLEL_ELEMENTS);

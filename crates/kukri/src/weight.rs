@@ -2,6 +2,7 @@
 
 use crate::backend::Storage;
 use crate::cpu::zeroed;
+use crate::step::Op;
 use crate::{DType, Device, Format, Indices, Matrix, Result, Tensor};
 use kukri_ops::{LookupOp, WeightView};
 use std::{fmt, sync::Arc};
@@ -29,7 +30,7 @@ impl Weight {
         let view = WeightView::packed(matrix.format(), &stacked_shape(matrix, stack)?)?;
         Ok(Weight {
             device: device.clone(),
-            storage: device.0.pack(matrix, &view)?,
+            storage: device.immediate("loading weights")?.pack(matrix, &view)?,
             view,
             order: matrix.order().map(Arc::from),
         })
@@ -63,7 +64,7 @@ impl Weight {
 
     fn raw_rows(&self) -> Result<Vec<u8>> {
         let (span, row_bytes) = (self.view.byte_span(), self.view.row_bytes());
-        let spanned = self.device.0.download(&self.storage, span.clone())?;
+        let spanned = self.device.download(&self.storage, span.clone())?;
         let mut rows = zeroed(self.view.row_count() * row_bytes)?;
         for (index, row) in rows.chunks_exact_mut(row_bytes).enumerate() {
             row.copy_from_slice(&spanned[self.view.row_span(index).start - span.start..][..row_bytes]);
@@ -87,7 +88,7 @@ impl Weight {
         let y = Tensor::unwritten(device, &LookupOp::output_shape(&self.view, ids_view), dtype)?;
         let op = LookupOp::new(self.view, ids_view, &y.view)?;
         if op.y.rows > 0 {
-            device.0.lookup(&op, &self.storage, ids.map(|ids| &ids.storage), &y.storage)?;
+            device.submit(Op::Lookup(op), &[Some(&self.storage), ids.map(|ids| &ids.storage)], &y.storage)?;
         }
         Ok(y)
     }

@@ -169,6 +169,12 @@ impl View {
 }
 
 impl View2 {
+    /// Whether the two name the same elements in the same places.
+    pub fn has_layout_of(&self, other: &View2) -> bool {
+        let plain = |view: &View2| View2 { row_stride: if view.rows > 1 { view.row_stride } else { 0 }, ..*view };
+        plain(self) == plain(other)
+    }
+
     /// Where an element starts in its buffer, in bytes.
     #[inline]
     pub fn byte(&self, row: usize, column: usize) -> usize {

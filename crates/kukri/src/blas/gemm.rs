@@ -1,6 +1,6 @@
 //! The second and third levels, which are one operation.
 
-use crate::backend::GemmOperands;
+use crate::step::Op;
 use crate::{Activation, DType, Error, Result, Tensor};
 use kukri_ops::blas::{GemmOp, GemmOptions, GemmViews};
 
@@ -96,16 +96,16 @@ impl<'a> Gemm<'a> {
             }
         }
         let views = GemmViews { a: &a.view, b: &b.view, bias: self.bias.map(|bias| &bias.view), c: &c.view };
-        let (op, backend) = (GemmOp::new(views, self.options)?, &a.device.0);
+        let (op, device) = (GemmOp::new(views, self.options)?, &a.device);
         if c.view.element_count() == 0 {
             return Ok(());
         }
         let (a, b) = if op.is_transposed { (&b.storage, &a.storage) } else { (&a.storage, &b.storage) };
         let (bias, c) = (&self.bias.unwrap_or(c).storage, &c.storage);
         match op.as_inner() {
-            _ if !op.has_terms() => backend.layer(&op.epilogue(None)?, &[c, c, bias, c, c]),
-            Some(inner) => backend.layer(&inner, &[b, a, c, bias, c]),
-            None => backend.gemm(&op, &GemmOperands { a, b, bias, c }),
+            _ if !op.has_terms() => device.submit(Op::Layer(op.epilogue(None)?), &[c, c, bias, c].map(Some), c),
+            Some(inner) => device.submit(Op::Layer(inner), &[b, a, c, bias].map(Some), c),
+            None => device.submit(Op::Gemm(op), &[a, b, bias].map(Some), c),
         }
     }
 }

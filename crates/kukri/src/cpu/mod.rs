@@ -28,7 +28,7 @@ mod simd;
 mod tiles;
 mod weights;
 
-use crate::backend::{AttentionOperands, Backend, GemmOperands, LinearOperands, Storage};
+use crate::backend::{AttentionOperands, Backend, GemmOperands, HostMemory, LinearOperands, Storage};
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use kernels::Kernels;
 use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, blas::GemmOp, layer::LayerOp};
@@ -36,7 +36,6 @@ use memory::Buffer;
 use packed::Packed;
 use pool::Turn;
 use simd::Simd;
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use weights::Weights;
@@ -98,10 +97,13 @@ impl<S: Simd> Backend for Cpu<S> {
         Buffer::copy_of(bytes).map(Storage::new)
     }
 
-    fn download(&self, buffer: &Storage, bytes: Range<usize>) -> Result<Vec<u8>> {
-        let mut copy = zeroed(bytes.len())?;
-        copy.copy_from_slice(&buffer.get::<Buffer>().bytes(&mut Turn::wait())[bytes]);
-        Ok(copy)
+    fn download(&self, buffer: &Storage, offset: usize, into: &mut [u8]) -> Result<()> {
+        into.copy_from_slice(&buffer.get::<Buffer>().bytes(&mut Turn::wait())[offset..][..into.len()]);
+        Ok(())
+    }
+
+    fn host_memory(&self, values: usize) -> Result<HostMemory> {
+        Ok(Box::new(zeroed(values)?))
     }
 
     fn overwrite(&self, buffer: &Storage, offset: usize, bytes: &[u8]) -> Result<()> {
@@ -156,11 +158,15 @@ impl<S: Simd> Backend for Cpu<S> {
     }
 
     fn time(&self, samples: usize, work: &mut dyn FnMut() -> Result<()>) -> Result<Vec<Duration>> {
-        let sample = |_| {
+        self.time_parts(samples, &mut |_| work())
+    }
+
+    fn time_parts(&self, parts: usize, work: &mut dyn FnMut(usize) -> Result<()>) -> Result<Vec<Duration>> {
+        let timed = |part| {
             let start = Instant::now();
-            work().map(|()| start.elapsed())
+            work(part).map(|()| start.elapsed())
         };
-        (0..samples).map(sample).collect()
+        (0..parts).map(timed).collect()
     }
 
     fn measure_ceilings(&self) -> Result<Ceilings> {

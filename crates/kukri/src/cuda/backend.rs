@@ -3,16 +3,17 @@
 use super::context::Context;
 use super::error::During;
 use super::memory::Buffer;
+use super::pinned::Pinned;
 use super::queue::Queue;
 use super::weights::Packed;
-use crate::backend::{AttentionOperands, Backend, GemmOperands, LinearOperands, Storage};
+use crate::backend::{AttentionOperands, Backend, GemmOperands, HostMemory, LinearOperands, Storage};
 use crate::cpu::zeroed;
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use cudarc::driver::sys;
 use kukri_kernels::linear::{Addresses, Call, Kernels, MAX_EXPERTS, Plan};
 use kukri_kernels::{Launch, ceilings};
 use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, blas::GemmOp, layer::LayerOp};
-use std::{ops::Range, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 /// Far more than any L2 holds.
 const CEILING_READ_BYTES: usize = 1 << 30;
@@ -21,8 +22,8 @@ const CEILING_ROUNDS: u32 = 2000;
 const CEILING_SAMPLES: usize = 40;
 
 #[derive(Clone)]
-pub(super) struct Cuda {
-    pub queue: Arc<Queue>,
+pub(crate) struct Cuda {
+    pub(super) queue: Arc<Queue>,
     /// Whether a product may start while the kernel before it ends.
     pub dependent: bool,
     pub kernels: Kernels,
@@ -50,7 +51,7 @@ pub(super) fn addresses(weights: u64, codebook: &Buffer, operands: &LinearOperan
 }
 
 impl Cuda {
-    pub fn context(&self) -> &'static Context {
+    pub(super) fn context(&self) -> &'static Context {
         self.queue.stream.context
     }
 
@@ -131,10 +132,16 @@ impl Backend for Cuda {
         Ok(Storage::new(buffer))
     }
 
-    fn download(&self, storage: &Storage, range: Range<usize>) -> Result<Vec<u8>> {
-        let mut bytes = zeroed(range.len())?;
-        storage.get::<Buffer>().read(range.start, &mut bytes, self.queue.immediate("copying from the GPU")?)?;
-        Ok(bytes)
+    fn download(&self, storage: &Storage, offset: usize, into: &mut [u8]) -> Result<()> {
+        Ok(storage.get::<Buffer>().read(offset, into, self.queue.immediate("copying from the GPU")?)?)
+    }
+
+    fn host_memory(&self, values: usize) -> Result<HostMemory> {
+        // Where the system has no more to pin, the copy is only slower.
+        Ok(match Pinned::zeroed(self.context(), values) {
+            Some(pinned) => Box::new(pinned),
+            None => Box::new(zeroed(values)?),
+        })
     }
 
     fn overwrite(&self, storage: &Storage, offset: usize, bytes: &[u8]) -> Result<()> {
@@ -193,6 +200,10 @@ impl Backend for Cuda {
 
     fn time(&self, samples: usize, work: &mut dyn FnMut() -> Result<()>) -> Result<Vec<Duration>> {
         self.queue.record(work)?.time(samples)
+    }
+
+    fn time_parts(&self, parts: usize, work: &mut dyn FnMut(usize) -> Result<()>) -> Result<Vec<Duration>> {
+        self.queue.time_parts(parts, work)
     }
 
     fn measure_ceilings(&self) -> Result<Ceilings> {

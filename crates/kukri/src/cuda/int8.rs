@@ -17,7 +17,7 @@ const GROUP: usize = 16;
 
 impl Cuda {
     /// Stores a new weight. If this handle might give it int8 activations, it is first tried on random tokens.
-    pub fn judged(&self, packed: Packed, view: &WeightView) -> Result<Storage> {
+    pub(super) fn judged(&self, packed: Packed, view: &WeightView) -> Result<Storage> {
         let storage = Storage::new(packed);
         if self.wants_int8() && Layout::new(view.format()).has_int8_product() {
             let device = Device(Arc::new(self.with_halves()));

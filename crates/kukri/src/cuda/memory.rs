@@ -2,6 +2,7 @@
 
 use super::context::{Context, Handle};
 use super::error::{During, Error, query};
+use super::pinned::Pinned;
 use crate::Result;
 use cudarc::driver::{result, sys};
 use rayon::prelude::*;
@@ -10,6 +11,9 @@ use std::sync::{Arc, Mutex};
 /// A long copy to the GPU goes in pieces of this size, which cores fill a task at a time.
 const PIECE_BYTES: usize = 4 << 20;
 const TASK_BYTES: usize = 256 << 10;
+
+/// Pairs of such pieces. Pinning is slow, so they are kept for the next copy.
+static SPARE: Mutex<Vec<Pinned>> = Mutex::new(Vec::new());
 
 pub(super) struct Stream {
     pub context: &'static Context,
@@ -86,6 +90,8 @@ pub(super) struct Buffer {
     pub bytes: usize,
     stream: Arc<Stream>,
     pooled: bool,
+    /// Whether the memory is the caller's.
+    pub borrowed: bool,
 }
 
 impl Buffer {
@@ -115,13 +121,13 @@ impl Buffer {
         if !pooled {
             stream.parked.lock().unwrap().push(address);
         }
-        Ok(Buffer { address, bytes, stream: stream.clone(), pooled })
+        Ok(Buffer { address, bytes, stream: stream.clone(), pooled, borrowed: false })
     }
 
     /// # Safety
     /// The memory is on this GPU and outlives every use of the result.
     pub unsafe fn borrowed(stream: &Arc<Stream>, address: u64, bytes: usize) -> Buffer {
-        Buffer { address, bytes, stream: stream.clone(), pooled: false }
+        Buffer { address, bytes, stream: stream.clone(), pooled: false, borrowed: true }
     }
 
     /// Copies into the buffer, and waits, since the source may be pinned memory.
@@ -133,20 +139,22 @@ impl Buffer {
             unsafe { result::memcpy_htod_async(self.address + (offset + start) as u64, bytes, stream.raw.0) }
                 .during("copying to the GPU")
         };
-        let Some(pinned) = (bytes.len() > PIECE_BYTES).then(Pinned::take).flatten() else {
+        let new = || Pinned::zeroed(stream.context, 2 * PIECE_BYTES / size_of::<f32>());
+        let spare = || SPARE.lock().unwrap().pop();
+        let Some(mut pinned) = (bytes.len() > PIECE_BYTES).then(|| spare().or_else(new)).flatten() else {
             copy(0, bytes)?;
             return stream.synchronize();
         };
         // Several cores fill one piece while the other is on the bus. The driver would use one core.
         for (index, piece) in bytes.chunks(PIECE_BYTES).enumerate() {
-            let filled = &mut pinned.0[index % 2 * PIECE_BYTES..][..piece.len()];
+            let filled = &mut bytemuck::cast_slice_mut(&mut pinned)[index % 2 * PIECE_BYTES..][..piece.len()];
             let tasks = filled.par_chunks_mut(TASK_BYTES).zip(piece.par_chunks(TASK_BYTES));
             tasks.for_each(|(to, from)| to.copy_from_slice(from));
             stream.synchronize()?;
             copy(index * PIECE_BYTES, filled)?;
         }
         stream.synchronize()?;
-        pinned.give_back();
+        SPARE.lock().unwrap().push(pinned);
         Ok(())
     }
 
@@ -183,27 +191,5 @@ impl Context {
         let _bound = self.bind()?;
         // SAFETY: the caller's promise.
         unsafe { sys::cuMemsetD32Async(address, 0, 2, stream) }.during("clearing memory")
-    }
-}
-
-/// Two pieces of host memory that every GPU can read by itself. Pinning is slow, so they are kept for the next copy.
-struct Pinned(&'static mut [u8]);
-
-static SPARE: Mutex<Vec<Pinned>> = Mutex::new(Vec::new());
-
-impl Pinned {
-    /// `None` if the system has no more to pin. A context is bound.
-    fn take() -> Option<Pinned> {
-        let (spare, bytes) = (SPARE.lock().unwrap().pop(), 2 * PIECE_BYTES);
-        // SAFETY: the memory is new, initialized before it is borrowed, and never freed.
-        spare.or_else(|| unsafe {
-            let start = result::malloc_host(bytes, sys::CU_MEMHOSTALLOC_PORTABLE).ok()?.cast::<u8>();
-            start.write_bytes(0, bytes);
-            Some(Pinned(std::slice::from_raw_parts_mut(start, bytes)))
-        })
-    }
-
-    fn give_back(self) {
-        SPARE.lock().unwrap().push(self);
     }
 }

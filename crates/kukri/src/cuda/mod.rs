@@ -7,10 +7,12 @@ mod blocks;
 mod compiler;
 mod context;
 mod error;
+mod graph;
 mod int8;
 mod layer;
 mod lookup;
 mod memory;
+mod pinned;
 mod quantize;
 mod queue;
 mod weights;
@@ -23,7 +25,7 @@ pub use queue::Recording;
 
 use crate::backend::Storage;
 use crate::{DType, Device, Linear, Result, Tensor};
-use backend::Cuda;
+pub(crate) use backend::Cuda;
 use context::Context;
 use kernels::linear::{Gpu, Plan};
 use kukri_ops::View;
@@ -40,6 +42,11 @@ pub(crate) fn device_count() -> Result<usize> {
     }
 }
 
+/// Whether a buffer wraps memory of the caller's.
+pub(crate) fn is_foreign(storage: &Storage) -> bool {
+    storage.try_get::<Buffer>().is_some_and(|buffer| buffer.borrowed)
+}
+
 /// Every handle to a GPU shares one stream, which is what makes tensors safe to pass between them.
 pub(crate) fn open(index: usize) -> Result<Device> {
     static QUEUES: Mutex<BTreeMap<usize, Arc<Queue>>> = Mutex::new(BTreeMap::new());
@@ -51,7 +58,7 @@ pub(crate) fn open(index: usize) -> Result<Device> {
 }
 
 impl Device {
-    fn as_cuda(&self) -> Result<&Cuda> {
+    pub(crate) fn as_cuda(&self) -> Result<&Cuda> {
         let backend: &dyn Any = &*self.0;
         Ok(backend.downcast_ref().ok_or(Error::NotCuda(self.id()))?)
     }
@@ -90,6 +97,7 @@ impl Device {
 
     /// Captures the products that `work` queues from this thread as a CUDA graph, without running them.
     pub fn record(&self, mut work: impl FnMut() -> Result<()>) -> Result<Recording> {
+        self.immediate("a recording")?;
         self.as_cuda()?.queue.record(&mut work)
     }
 
@@ -134,7 +142,7 @@ impl Tensor {
     /// The address of the first element in the GPU's memory.
     pub fn cuda_pointer(&self) -> Result<u64> {
         self.device.as_cuda()?;
-        Ok(self.storage.get::<Buffer>().address + self.view.byte_span().start as u64)
+        Ok(self.storage.settled()?.get::<Buffer>().address + self.view.byte_span().start as u64)
     }
 }
 
@@ -149,6 +157,7 @@ impl Linear<'_> {
             return Err(kukri_ops::Error::View("raw blocks take no plan; pack them first".into()).into());
         }
         let cuda = x.device.as_cuda()?;
+        x.device.immediate("a product with its own plan")?;
         // SAFETY: the caller's promise.
         unsafe { cuda.run(&backend::call(&op, &operands), plan, &operands) }
     }

@@ -14,6 +14,8 @@ use std::time::Duration;
 pub(super) struct Queue {
     pub stream: Arc<Stream>,
     state: Mutex<State>,
+    /// Whether it drops all work, so that an operation only plans and compiles.
+    rehearses: bool,
 }
 
 #[derive(Default)]
@@ -32,7 +34,11 @@ struct Recorder {
 
 impl Queue {
     pub fn new(stream: Stream) -> Arc<Queue> {
-        Arc::new(Queue { stream: Arc::new(stream), state: Mutex::default() })
+        Arc::new(Queue { stream: Arc::new(stream), state: Mutex::default(), rehearses: false })
+    }
+
+    pub fn rehearsal(&self) -> Arc<Queue> {
+        Arc::new(Queue { stream: self.stream.clone(), state: Mutex::default(), rehearses: true })
     }
 
     /// Calls `work` with the stream to launch on and the address of `scratch_bytes` that are its alone.
@@ -44,6 +50,9 @@ impl Queue {
         scratch_bytes: usize,
         work: impl FnOnce(sys::CUstream, u64) -> Result<(), Error>,
     ) -> Result<()> {
+        if self.rehearses {
+            return Ok(());
+        }
         let state = &mut *self.state.lock().unwrap();
         let (stream, scratch, recorded) = match state.recorders.get_mut(&thread::current().id()) {
             Some(recorder) => (recorder.stream.raw, &mut recorder.scratch, Some(&mut recorder.operands)),
@@ -81,6 +90,25 @@ impl Queue {
         let recording = self.end_capture();
         outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         Ok(recording?)
+    }
+
+    /// The parts are recorded with a mark between each two, so that the GPU never waits for the host.
+    pub fn time_parts(
+        self: &Arc<Queue>,
+        parts: usize,
+        work: &mut dyn FnMut(usize) -> Result<()>,
+    ) -> Result<Vec<Duration>> {
+        let _bound = self.stream.context.bind()?;
+        let marks = (0..=parts).map(|_| Mark::new()).collect::<Result<Vec<_>>>()?;
+        let flag = sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
+        // SAFETY: the event and the stream are alive.
+        let pass = |mark: &Mark, stream| unsafe { sys::cuEventRecordWithFlags(mark.0, stream, flag) }.during("timing");
+        let mark = |index: usize| self.submit([], 0, |stream, _| pass(&marks[index], stream));
+        let part = &mut |index| work(index).and_then(|()| mark(index + 1));
+        let recording = self.record(&mut || mark(0).and_then(|()| (0..parts).try_for_each(&mut *part)))?;
+        (0..2).try_for_each(|_| recording.replay())?;
+        self.stream.synchronize()?;
+        Mark::intervals(&marks)
     }
 
     fn end_capture(self: &Arc<Queue>) -> Result<Recording, Error> {
@@ -121,15 +149,13 @@ impl Recording {
         let mut marks = Vec::new();
         for _ in 0..=samples {
             self.replay()?;
-            let mark = Mark(result::event::create(sys::CUevent_flags::CU_EVENT_DEFAULT).during("timing")?);
+            let mark = Mark::new()?;
             // SAFETY: the event and the stream are alive.
             unsafe { result::event::record(mark.0, stream.raw.0) }.during("timing")?;
             marks.push(mark);
         }
         stream.synchronize()?;
-        // SAFETY: both events have been recorded and reached.
-        let milliseconds = |pair: &[Mark]| unsafe { result::event::elapsed(pair[0].0, pair[1].0) }.during("timing");
-        marks.windows(2).map(|pair| Ok(Duration::from_secs_f64(f64::from(milliseconds(pair)?) / 1e3))).collect()
+        Mark::intervals(&marks)
     }
 }
 
@@ -142,6 +168,20 @@ impl Drop for Recording {
 }
 
 struct Mark(sys::CUevent);
+
+/// A context is bound.
+impl Mark {
+    fn new() -> Result<Mark> {
+        Ok(Mark(result::event::create(sys::CUevent_flags::CU_EVENT_DEFAULT).during("timing")?))
+    }
+
+    /// The times between marks that the stream has reached.
+    fn intervals(marks: &[Mark]) -> Result<Vec<Duration>> {
+        // SAFETY: both events are alive.
+        let milliseconds = |pair: &[Mark]| unsafe { result::event::elapsed(pair[0].0, pair[1].0) }.during("timing");
+        marks.windows(2).map(|pair| Ok(Duration::from_secs_f64(f64::from(milliseconds(pair)?) / 1e3))).collect()
+    }
+}
 
 impl Drop for Mark {
     fn drop(&mut self) {

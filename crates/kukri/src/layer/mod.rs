@@ -31,6 +31,7 @@ pub use rope::Rope;
 pub use rows::{gather, gather_into, scatter, scatter_blocks};
 pub use sort::{argmax, argmax_into, argsort, argsort_into, top_k, top_k_into};
 
+use crate::step::Op;
 use crate::{Error, Result, Tensor};
 use kukri_ops::View;
 use kukri_ops::layer::{INPUTS, LayerOp};
@@ -43,16 +44,16 @@ const IDS: &str = "the tensor of ids";
 pub(crate) fn run(op: &LayerOp, inputs: &[Input], y: &Tensor) -> Result<()> {
     let device = inputs.first().and_then(|&(_, x)| x).map_or(&y.device, |x| &x.device);
     device.check_holds("the output", &y.device)?;
-    let mut operands = [&y.storage; INPUTS + 1];
+    let mut operands = [None; INPUTS];
     for (slot, &(operand, input)) in inputs.iter().enumerate() {
         let Some(input) = input else { continue };
         device.check_holds(operand, &input.device)?;
         if !op.replaces(slot) && input.overlaps(y) {
             return Err(Error::Aliased(operand));
         }
-        operands[slot] = &input.storage;
+        operands[slot] = Some(&input.storage);
     }
-    if op.rows() * op.output_columns() == 0 { Ok(()) } else { device.0.layer(op, &operands) }
+    if op.rows() * op.output_columns() == 0 { Ok(()) } else { device.submit(Op::Layer(*op), &operands, &y.storage) }
 }
 
 /// A new tensor, once `write` has filled it.

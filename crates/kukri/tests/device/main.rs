@@ -18,6 +18,7 @@ mod experts;
 mod extremes;
 mod foreign;
 mod formats;
+mod graph;
 mod large;
 mod layers;
 mod lookup;
@@ -53,6 +54,7 @@ fn main() -> ExitCode {
     extremes::register(&mut suite);
     foreign::register(&mut suite);
     formats::register(&mut suite);
+    graph::register(&mut suite);
     large::register(&mut suite);
     layers::register(&mut suite);
     lookup::register(&mut suite);

@@ -3,7 +3,7 @@
 use super::rope::check_range;
 use super::space::{AXES, Freedom, Operand, Space};
 use super::{Expression, Mixture, RopeOptions, Rotation, Router};
-use crate::{Activation, Error, MAX_EXTENT, Result, View};
+use crate::{Activation, Error, MAX_EXTENT, Result, View, View2};
 
 /// The most inputs of one operation.
 pub const INPUTS: usize = 4;
@@ -217,6 +217,17 @@ impl LayerOp {
 
     pub fn rows(&self) -> usize {
         self.lens.iter().product()
+    }
+
+    /// One of the operands as that many rows and columns, if the operation's values are those, in that order.
+    pub fn as_rows(&self, operand: Operand, rows: usize, columns: usize) -> Option<View2> {
+        let Operand { dtype, offset, strides, column_stride } = operand;
+        let row_stride = match self.lens {
+            [1, 1, 1, 1] if self.columns == rows * columns => columns * column_stride,
+            [len, 1, 1, 1] if (len, self.columns) == (rows, columns) => strides[0],
+            _ => return None,
+        };
+        Some(View2 { dtype, rows, columns, row_stride, column_stride, offset })
     }
 
     /// Where the `row`-th row lies along each axis.

@@ -1,6 +1,6 @@
 //! Operands of any rank and strides, brought into one form for every backend: rows along a few axes.
 
-use crate::{Error, MAX_EXTENT, Result, View};
+use crate::{Error, MAX_EXTENT, Result, View, View2};
 use kukri_formats::DType;
 
 /// The axes along which an operation's rows lie, once those that can be are merged.
@@ -20,6 +20,12 @@ pub struct Operand {
 }
 
 impl Operand {
+    /// For an operation whose rows lie along one axis.
+    pub fn of(view: View2) -> Operand {
+        let View2 { dtype, offset, row_stride, column_stride, .. } = view;
+        Operand { dtype, offset, strides: [row_stride, 0, 0, 0], column_stride }
+    }
+
     /// How far the row at a place along each axis lies from the first.
     pub fn row(&self, place: [usize; AXES]) -> usize {
         place.iter().zip(self.strides).map(|(at, stride)| at * stride).sum()

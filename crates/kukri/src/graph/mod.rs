@@ -1,0 +1,98 @@
+//! Operations that are recorded once, and then fused, given memory and replayed.
+
+mod fuse;
+mod memory;
+mod program;
+pub(crate) mod tape;
+
+use crate::cuda::Recording;
+use crate::step::{Op, Step};
+use crate::{Device, Result};
+use program::Program;
+use std::{fmt, time::Duration};
+
+/// Recorded operations, which run with no allocation. It keeps their tensors and weights alive.
+pub struct Graph {
+    device: Device,
+    steps: Vec<Step>,
+    /// On a GPU, the steps as a CUDA graph.
+    recording: Option<Recording>,
+    temporary_bytes: usize,
+}
+
+/// Where one run of a graph spends the device's time.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Profile {
+    /// With what was fused into them.
+    pub products: Duration,
+    pub attention: Duration,
+    pub rest: Duration,
+}
+
+const PROFILE_SAMPLES: usize = 5;
+
+impl Graph {
+    /// Records the operations that `work` calls for on this device and thread, without running them.
+    ///
+    /// A tensor that `work` makes and that outlives it, as in its result, gets memory of its own. The others share
+    /// memory, or are fused away. `work` may make tensors from the host's values, but may not read or rewrite any.
+    pub fn record<T>(device: &Device, work: impl FnOnce() -> Result<T>) -> Result<(Graph, T)> {
+        let (tape, output) = tape::record(device, work)?;
+        let mut program = Program::new(device, tape)?;
+        fuse::all(&mut program);
+        let temporary_bytes = memory::assign(&program, device)?;
+        let recording = device.as_cuda().ok().map(|cuda| cuda.capture(&program.steps)).transpose()?;
+        Ok((Graph { device: device.clone(), steps: program.steps, recording, temporary_bytes }, output))
+    }
+
+    /// Queues the operations, on what their tensors hold by then.
+    pub fn run(&self) -> Result<()> {
+        self.device.immediate("running a graph")?;
+        self.recording.as_ref().map_or_else(|| self.steps.iter().try_for_each(Step::run), Recording::replay)
+    }
+
+    /// The operations that are left after fusion.
+    pub fn step_count(&self) -> usize {
+        self.steps.len()
+    }
+
+    /// The memory that the tensors within the graph share.
+    pub fn temporary_bytes(&self) -> usize {
+        self.temporary_bytes
+    }
+
+    /// Runs the graph a few times, and shares out its time.
+    ///
+    /// Steps overlap on a GPU. There the shares come from a run in which steps of different kinds do not.
+    pub fn profile(&self) -> Result<Profile> {
+        let backend = self.device.immediate("running a graph")?;
+        let mut totals = backend.time(PROFILE_SAMPLES, &mut || self.steps.iter().try_for_each(Step::run))?;
+        totals.sort();
+        let runs: Vec<&[Step]> = self.steps.chunk_by(|a, b| kind(a) == kind(b)).collect();
+        let times = backend.time_parts(runs.len(), &mut |part| runs[part].iter().try_for_each(Step::run))?;
+        let all = times.iter().sum::<Duration>().max(Duration::from_nanos(1));
+        let mut shares = [Duration::ZERO; 3];
+        for (run, time) in runs.iter().zip(times) {
+            shares[kind(&run[0])] += totals[PROFILE_SAMPLES / 2].mul_f64(time.div_duration_f64(all));
+        }
+        let [products, attention, rest] = shares;
+        Ok(Profile { products, attention, rest })
+    }
+}
+
+/// Which of a [`Profile`]'s times a step adds to.
+fn kind(step: &Step) -> usize {
+    match &step.op {
+        Op::Linear(_) => 0,
+        Op::Fused(fused) if fused.multiplies() => 0,
+        Op::Attention(_) | Op::Gemm(_) => 1,
+        _ => 2,
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Graph({} steps, {})", self.steps.len(), self.device.id())
+    }
+}

@@ -1,0 +1,42 @@
+//! Results on the host, with no allocation for each one.
+
+use crate::backend::HostMemory;
+use crate::{DType, Result, Tensor};
+use kukri_ops::View;
+use std::fmt;
+
+/// Where [`Tensor::read`] puts values. It grows as needed, and a GPU writes to it at the bus's full speed.
+#[derive(Default)]
+pub struct HostBuffer(Option<HostMemory>);
+
+impl HostBuffer {
+    pub fn new() -> HostBuffer {
+        HostBuffer::default()
+    }
+}
+
+impl Tensor {
+    /// As [`Tensor::to_f32`], into memory that is kept from call to call. Contiguous f32 takes one copy.
+    pub fn read<'a>(&self, host: &'a mut HostBuffer) -> Result<&'a [f32]> {
+        let (backend, count) = (self.device.immediate("reading a tensor")?, self.view.element_count());
+        let memory = match host.0.take().filter(|memory| memory.len() >= count) {
+            Some(memory) => memory,
+            None => backend.host_memory(count)?,
+        };
+        let values = &mut host.0.insert(memory)[..count];
+        let dense = View::contiguous(DType::F32, self.shape())?;
+        let mut axes = self.shape().iter().zip(self.strides().iter().zip(dense.strides()));
+        if count > 0 && self.dtype() == DType::F32 && axes.all(|(&len, (own, dense))| len == 1 || own == dense) {
+            backend.download(self.storage.settled()?, self.view.byte_span().start, bytemuck::cast_slice_mut(values))?;
+        } else {
+            values.copy_from_slice(&self.to_f32()?);
+        }
+        Ok(values)
+    }
+}
+
+impl fmt::Debug for HostBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "HostBuffer({} values)", self.0.as_ref().map_or(0, |memory| memory.len()))
+    }
+}
