@@ -9,6 +9,7 @@ use cubecl::prelude::*;
 use cubecl_cpp::shared::{CompilationOptions, CppCompiler, CppSupportedFeatures};
 use cubecl_cpp::target::{Cuda, Metal};
 use cubecl_runtime::compiler::Compiler;
+use std::collections::HashMap;
 
 /// CubeCL appends the buffers' lengths, and three words for each tensor map, to the scalars. No kernel reads them,
 /// but the driver copies them.
@@ -82,7 +83,31 @@ pub fn cuda_source(definition: KernelDefinition, shape: Shape) -> String {
     let options = CompilationOptions { supports_features, ..Default::default() };
     let source = CppCompiler::<Cuda>::default().compile(definition, &options).expect("every kernel lowers").source;
     // CubeCL cannot cap the registers.
-    source.replace(&format!("__launch_bounds__({})", shape.threads), &format!("__maxnreg__({})", shape.registers))
+    let bounds = format!("__launch_bounds__({})", shape.threads);
+    renumbered(&source).replace(&bounds, &format!("__maxnreg__({})", shape.registers))
+}
+
+/// Numbers the variables, which are `v7` or `name_v7`, in the order of their first use.
+///
+/// CubeCL numbers a kernel's arrays of shared memory in the order of a hash map. The text would then differ from one
+/// process to the next, and miss the cache.
+fn renumbered(source: &str) -> String {
+    let (mut numbers, mut text) = (HashMap::new(), String::with_capacity(source.len()));
+    let is_separator = |c: char| !c.is_ascii_alphanumeric() && c != '_';
+    // Inline PTX has such words too.
+    let mut is_quoted = false;
+    for part in source.split_inclusive(is_separator) {
+        let word = part.trim_end_matches(is_separator);
+        let stem = word.trim_end_matches(|c: char| c.is_ascii_digit());
+        if !is_quoted && stem.len() < word.len() && (stem == "v" || stem.ends_with("_v")) {
+            let count = numbers.len();
+            text.extend([stem, &numbers.entry(word).or_insert(count).to_string(), &part[word.len()..]]);
+        } else {
+            text.push_str(part);
+        }
+        is_quoted ^= part.ends_with('"');
+    }
+    text
 }
 
 pub fn metal_source(definition: KernelDefinition) -> String {

@@ -11,6 +11,7 @@ mod common;
 mod layers;
 mod missing;
 mod quantize;
+mod sources;
 
 use kukri::cuda::{
     self,
@@ -20,7 +21,7 @@ use libtest_mimic::{Arguments, Failed, Trial};
 use std::{collections::HashSet, path::Path, process::ExitCode};
 
 fn main() -> ExitCode {
-    if missing::act_as_child() {
+    if missing::act_as_child() || sources::act_as_child() {
         return ExitCode::SUCCESS;
     }
     // NVRTC gives no report on what it finds in the driver's cache.
@@ -28,7 +29,8 @@ fn main() -> ExitCode {
     unsafe { std::env::set_var("CUDA_CACHE_DISABLE", "1") };
     let skipped = cuda::nvrtc_version().is_err() && std::env::var_os("KUKRI_REQUIRE_NVRTC").is_none();
     let compiling = kernel_trials().into_iter().chain(cache::trials()).map(|trial| trial.with_ignored_flag(skipped));
-    libtest_mimic::run(&Arguments::from_args(), compiling.chain(missing::trials()).collect()).exit_code()
+    let trials = compiling.chain(missing::trials()).chain([sources::trial()]);
+    libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
 }
 
 /// Each kernel once for each architecture, named after its first use.
