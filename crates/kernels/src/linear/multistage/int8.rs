@@ -245,7 +245,10 @@ fn signed_bytes(words: &Sequence<u32>, #[comptime] pair: u32, #[comptime] layout
     };
     // With 128 added no byte borrows from its neighbour.
     let shift = comptime![(128 - (layout.pivot() << lift)) as u32 * 0x0101_0101];
-    (unsigned * comptime![layout.description().code.step() as u32] + shift) ^ SIGN_BITS
+    // Left to itself, the compiler decodes again behind each batch's branch, with an instruction for each constant.
+    unaligned::settled::<u32>(
+        (unsigned * comptime![layout.description().code.step() as u32] + shift) ^ pinned(SIGN_BITS),
+    )
 }
 
 /// Of 8-bit values, a pair of the first row in the even bytes and of the second in the odd ones.

@@ -1,6 +1,6 @@
 //! From a plan to launches. Its scratch holds the quantized activations, and then the shares' sums.
 
-use super::quantize::{BLOCK_CHUNKS, quantized_chunk_bytes};
+use super::quantize::{BLOCK_TOKENS, quantized_chunk_bytes};
 use super::{Combining, Kernel, Plan, ProductKernel, Quantizing, combine, product, quantize};
 use crate::Launch;
 use crate::linear::epilogue::{Epilogue, Output, PIECE_TOKENS, Strided};
@@ -40,18 +40,19 @@ impl Plan {
             most => (problem.m, most),
         };
         let output = Output { m: tokens, ..product.output };
-        let quantized = Strided { address: scratch, token_stride: self.quantized_pitch(problem), value_stride: 1 };
+        // A token takes as many bytes in a plane as its line or its sums do, so these strides count tokens.
+        let quantized = Strided { address: scratch, token_stride: 1, value_stride: tokens.into() };
         let partials = Strided {
-            address: scratch + quantized.token_stride * u64::from(output.m),
+            address: scratch + self.quantized_pitch(problem) * u64::from(tokens),
             token_stride: self.partial_pitch(problem),
             value_stride: size_of::<f32>() as u64,
         };
         let before = self.quantizer(operands).map(|kernel| {
-            let arguments = quantize::Arguments { input: product.input, chunks: product.chunks, to: scratch };
+            let arguments = quantize::Arguments { input: product.input, chunks: product.chunks, tokens, to: scratch };
             (product.input.x, product.gain, product.sum_scale) = (quantized, 1.0, 1.0);
             Launch::new(
                 crate::Kernel::Multistage(kernel),
-                output.m * product.chunks.div_ceil(BLOCK_CHUNKS),
+                tokens.div_ceil(BLOCK_TOKENS) * product.chunks,
                 0,
                 &arguments,
             )

@@ -1,8 +1,8 @@
 //! Rounds activations to int8, each quarter with a scale of its own.
 //!
-//! A token's chunk becomes four lines and then, for weights that lean to one side, its true sums. A line is a
-//! quarter's 64 codes and then its scale, four times over: an odd length in units of 16 bytes keeps
-//! `ldmatrix` free of bank conflicts.
+//! A chunk becomes four planes with a line for each token and then, for weights that lean to one side, a plane of
+//! the tokens' true sums. So a block copies each as one run. A line is a quarter's 64 codes and then its scale, four
+//! times over: an odd length in units of 16 bytes keeps `ldmatrix` free of bank conflicts.
 
 use crate::Shape;
 use crate::arguments::arguments;
@@ -19,7 +19,7 @@ pub(super) const QUANTIZED_LINE_BYTES: u32 = QUARTER + 16;
 /// Columns of one thread, which is one fragment's.
 const STEP: u32 = 16;
 const THREADS: u32 = 128;
-pub(super) const BLOCK_CHUNKS: u32 = THREADS * STEP / CHUNK;
+pub(super) const BLOCK_TOKENS: u32 = THREADS * STEP / CHUNK;
 
 /// The sums of a quarter: one for each group of the weights, and two at least.
 pub(super) fn quarter_sums(layout: Layout) -> u32 {
@@ -56,23 +56,25 @@ arguments! {
     pub struct Arguments {
         pub input: Input,
         pub chunks: u32,
+        pub tokens: u32,
         pub to: u64,
     }
 }
 
-/// A block takes [`BLOCK_CHUNKS`] of one token.
+/// A block takes one chunk of [`BLOCK_TOKENS`].
 #[cube]
 pub fn quantize(arguments: &Arguments, #[comptime] kernel: Quantizing) {
     launch_dependents();
-    let (input, token_blocks) = (&arguments.input, arguments.chunks.div_ceil(BLOCK_CHUNKS));
-    let (token, column) = (CUBE_POS_X / token_blocks, (CUBE_POS_X % token_blocks * THREADS + UNIT_POS) * STEP);
+    let (input, chunk, step) = (&arguments.input, CUBE_POS_X % arguments.chunks, UNIT_POS % (CHUNK / STEP));
+    let token = CUBE_POS_X / arguments.chunks * BLOCK_TOKENS + UNIT_POS / (CHUNK / STEP);
+    let (wanted, column) = (token < arguments.tokens, chunk * CHUNK + step * STEP);
     wait_for_previous_kernel();
     let mut values = Sequence::<f32>::new();
     #[unroll]
     for run in 0..comptime![STEP / 4] {
         load_values(
             &mut values,
-            input.x.at(token, min(column, input.k - STEP) + run * 4),
+            input.x.at(min(token, arguments.tokens - 1), min(column, input.k - STEP) + run * 4),
             4u32,
             comptime![kernel.from],
         );
@@ -105,11 +107,9 @@ pub fn quantize(arguments: &Arguments, #[comptime] kernel: Quantizing) {
         codes.insert(lane, select(exists, word, 0u32));
     }
 
-    let (chunk, step) = (column / CHUNK, UNIT_POS % 16);
-    let wanted = chunk < arguments.chunks;
-    let index = u64::cast_from(token) * u64::cast_from(arguments.chunks) + u64::cast_from(chunk);
-    let to = arguments.to + index * comptime![u64::from(kernel.chunk_bytes)];
-    let line = to + u64::cast_from(step / 4 * QUANTIZED_LINE_BYTES);
+    let (tokens, token) = (u64::cast_from(arguments.tokens), u64::cast_from(token));
+    let to = arguments.to + u64::cast_from(chunk) * tokens * comptime![u64::from(kernel.chunk_bytes)];
+    let line = to + (u64::cast_from(step / 4) * tokens + token) * comptime![u64::from(QUANTIZED_LINE_BYTES)];
     let scale_address = line + u64::cast_from(QUARTER + step % 4 * 4);
     store_if::<u64, U32x4>(wanted, line + u64::cast_from(step % 4 * STEP), codes, 16u32);
     store_if::<u64, f32>(wanted, scale_address, select(exists, scale, 0f32), 4u32);
@@ -118,7 +118,8 @@ pub fn quantize(arguments: &Arguments, #[comptime] kernel: Quantizing) {
         if comptime![steps == 2] {
             sum += f32::reinterpret(layer::shuffle_xor(u32::reinterpret(sum), 1u32));
         }
-        let address = to + u64::cast_from(4 * QUANTIZED_LINE_BYTES + step / steps * 4);
+        let plane = to + tokens * comptime![u64::from(4 * QUANTIZED_LINE_BYTES)];
+        let address = plane + token * comptime![u64::from(16 * kernel.quarter_sums)] + u64::cast_from(step / steps * 4);
         store_if::<u64, u32>(wanted && step % steps == 0, address, select(exists, round_tf32(sum), 0u32), 4u32);
     }
 }

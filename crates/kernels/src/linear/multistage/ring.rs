@@ -6,10 +6,10 @@
 //! A place along K is a turn, in which the team takes one chunk, and a quarter of that chunk.
 
 use super::product::{Corner, ProductKernel};
-use super::runs::{Runs, copy_runs};
+use super::runs::{Runs, UNIT_BYTES, copy_runs};
 use super::tile::{LINE_BYTES, Memory};
 use crate::linear::Product;
-use crate::linear::epilogue::PIECE_TOKENS;
+use crate::linear::epilogue::{PIECE_TOKENS, Strided};
 use crate::linear::stage::{self, stage_token};
 use crate::linear::streaming::CHUNK_BYTES;
 use crate::packed::{CHUNK, QUARTER};
@@ -29,12 +29,16 @@ impl Memory {
         self.runs(self.tile.strips(), self.strip_header_bytes())
     }
 
+    /// Quantized lines lie side by side already. Copied line by line, they would take far longer.
     fn line_runs(self) -> Runs {
-        self.runs(self.tile.tokens(), self.box_bytes() / self.tile.tokens()).swizzle(!self.tile.int8)
+        match self.tile.int8 {
+            true => self.runs(self.box_bytes() / UNIT_BYTES, UNIT_BYTES),
+            false => self.runs(self.tile.tokens(), self.box_bytes() / self.tile.tokens()).swizzle(true),
+        }
     }
 
     fn sums_runs(self) -> Runs {
-        self.runs(self.tile.tokens(), self.token_sums_bytes())
+        self.runs(self.tile.tokens() * self.token_sums_bytes() / UNIT_BYTES, UNIT_BYTES)
     }
 
     /// The copies that a warp issues in a turn.
@@ -216,23 +220,44 @@ impl Ring {
     }
 
     fn fetch_activations(&self, product: &Product, corner: &Corner, turn: u32, #[comptime] quarter: u32) {
-        let (memory, line_bytes) = comptime![(self.memory, self.memory.line_bytes())];
-        let (chunk, pitch) = (self.chunk(turn), product.input.x.token_stride);
-        let in_row = u64::cast_from(chunk) * comptime![u64::from(memory.chunk_bytes())];
-        let from = product.input.x.at(corner.first_token, 0u32) + in_row;
+        let memory = comptime![self.memory];
+        let (x, chunk) =
+            (&product.input.x, u64::cast_from(self.chunk(turn)) * comptime![u64::from(memory.chunk_bytes())]);
         #[unroll]
         for index in 0..comptime![memory.tile.quarters] {
             // A row that is read in place may end with any quarter.
             let tokens = self.tokens_at(product, corner, turn, comptime![(quarter + index) * QUARTER]);
             let to = self.stage(turn, quarter) + comptime![index * memory.box_bytes()];
-            let lines = from + comptime![u64::from((quarter + index) * line_bytes)];
-            copy_runs(to, lines, pitch, tokens, self.thread, comptime![memory.line_runs()]);
+            let (start, runs) =
+                (chunk + comptime![u64::from((quarter + index) * memory.line_bytes())], comptime![memory.line_runs()]);
+            if comptime![memory.tile.int8] {
+                self.copy_plane(to, x, start, corner.first_token, tokens, comptime![memory.line_bytes()], runs);
+            } else {
+                copy_runs(to, x.at(corner.first_token, 0u32) + start, x.token_stride, tokens, self.thread, runs);
+            }
         }
-        if comptime![quarter == 0] {
-            let tokens = self.tokens_at(product, corner, turn, 0u32);
-            let to = self.header(turn) + comptime![memory.sums_start()];
-            let sums = from + comptime![u64::from(4 * line_bytes)];
-            copy_runs(to, sums, pitch, tokens, self.thread, comptime![memory.sums_runs()]);
+        if comptime![quarter == 0 && memory.token_sums_bytes() > 0] {
+            let (to, tokens) =
+                (self.header(turn) + comptime![memory.sums_start()], self.tokens_at(product, corner, turn, 0u32));
+            let (start, runs) = (chunk + comptime![u64::from(4 * memory.line_bytes())], comptime![memory.sums_runs()]);
+            self.copy_plane(to, x, start, corner.first_token, tokens, comptime![memory.token_sums_bytes()], runs);
         }
+    }
+
+    /// Copies `bytes` for each token, from the plane that follows `start` bytes of every token.
+    #[allow(clippy::too_many_arguments, reason = "a kernel's run-time and compile-time values cannot share a struct")]
+    fn copy_plane(
+        &self,
+        to: u32,
+        x: &Strided,
+        start: u64,
+        first: u32,
+        tokens: u32,
+        #[comptime] bytes: u32,
+        #[comptime] runs: Runs,
+    ) {
+        let from = x.address + start * x.value_stride + u64::cast_from(first) * comptime![u64::from(bytes)];
+        let (pitch, present) = (comptime![u64::from(UNIT_BYTES)].runtime(), tokens * comptime![bytes / UNIT_BYTES]);
+        copy_runs(to, from, pitch, present, self.thread, runs);
     }
 }

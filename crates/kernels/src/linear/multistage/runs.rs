@@ -4,7 +4,7 @@ use crate::ptx::*;
 use cubecl::prelude::*;
 
 /// What one thread copies at once.
-const UNIT_BYTES: u32 = 16;
+pub(super) const UNIT_BYTES: u32 = 16;
 
 /// Each thread keeps its place within a run, so that its addresses differ by constants.
 #[derive(Clone, Copy, Debug)]
@@ -31,7 +31,7 @@ impl Runs {
 
     /// Threads that share a run: a warp, or more where the runs are too few to go round.
     fn lanes(self) -> u32 {
-        self.units().clamp(1, (self.threads / self.count / 32).max(1) * 32)
+        self.units().clamp(1, (self.threads / self.count.max(1) / 32).max(1) * 32)
     }
 
     fn runs_at_once(self) -> u32 {
