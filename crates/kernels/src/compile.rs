@@ -2,7 +2,7 @@
 
 use crate::arguments::Argument;
 use crate::linear::grouped::route;
-use crate::linear::{Product, StageArguments, exact, stage, streaming, tiled};
+use crate::linear::{Product, StageArguments, exact, stage};
 use crate::{Architecture, Kernel, Shape, Target, ceilings};
 use cubecl::ir::{DeviceIdentity, DeviceProperties, HardwareProperties, MemoryDeviceProperties, features::Features};
 use cubecl::prelude::*;
@@ -45,18 +45,7 @@ pub fn define(kernel: &Kernel, architecture: Option<Architecture>) -> KernelDefi
             let arguments = route::Route::declare(b);
             route::route::expand(&b.scope, &arguments, kernel);
         }
-        Kernel::Streaming(kernel) => {
-            if kernel.inline.is_none() {
-                b.tensor_map();
-            }
-            let product = Product::declare(b);
-            streaming::streaming::expand(&b.scope, &product, kernel);
-        }
-        Kernel::Tiled(kernel) => {
-            b.tensor_map();
-            let product = Product::declare(b);
-            tiled::tiled::expand(&b.scope, &product, kernel);
-        }
+        Kernel::Pipelined(kernel) => kernel.define(b),
         Kernel::Multistage(kernel) => kernel.define(b),
         Kernel::Exact(kernel) => {
             let (tiles, codebook, product) = (slice(b), slice(b), Product::declare(b));

@@ -1,7 +1,7 @@
 //! Every kernel by name, and what launching one takes.
 
 use crate::arguments::Argument;
-use crate::linear::{ExactKernel, Routing, Staging, StreamingKernel, TiledKernel, multistage, raw};
+use crate::linear::{ExactKernel, PipelinedKernel, Routing, Staging, multistage, raw};
 use crate::{Architecture, attention, ceilings, compile, layer, packed, quantize};
 use cubecl::ScalarBuilder;
 
@@ -15,8 +15,7 @@ pub enum Kernel {
     Attention(attention::Kernel),
     Stage(Staging),
     Route(Routing),
-    Streaming(StreamingKernel),
-    Tiled(TiledKernel),
+    Pipelined(PipelinedKernel),
     Multistage(multistage::Kernel),
     Exact(ExactKernel),
     ReadCeiling,
@@ -58,8 +57,7 @@ impl Kernel {
             Kernel::Attention(kernel) => kernel.shape(),
             Kernel::Stage(kernel) => kernel.shape(),
             Kernel::Route(kernel) => kernel.shape(),
-            Kernel::Streaming(kernel) => kernel.tile.shape(),
-            Kernel::Tiled(kernel) => kernel.tile.shape(),
+            Kernel::Pipelined(kernel) => kernel.shape(),
             Kernel::Multistage(kernel) => kernel.shape(),
             Kernel::Exact(_) => ExactKernel::shape(),
             Kernel::ReadCeiling => Shape::new("kukri_read_ceiling", ceilings::THREADS, 1),
@@ -129,8 +127,13 @@ pub struct Launch {
 
 impl Launch {
     pub(crate) fn new(kernel: Kernel, blocks: u32, shared_bytes: u32, arguments: &impl Argument) -> Launch {
+        Launch::of_several(kernel, blocks, shared_bytes, std::slice::from_ref(arguments))
+    }
+
+    /// For a kernel that declares as many.
+    pub(crate) fn of_several(kernel: Kernel, blocks: u32, shared_bytes: u32, arguments: &[impl Argument]) -> Launch {
         let mut builder = ScalarBuilder::default();
-        arguments.push(&mut builder);
+        arguments.iter().for_each(|argument| argument.push(&mut builder));
         let mut scalars = vec![0; builder.len_aligned() + compile::METADATA_WORDS];
         builder.finish(&mut scalars);
         Launch { kernel, blocks, shared_bytes, tensor_maps: Vec::new(), scalars }

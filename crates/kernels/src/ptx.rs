@@ -216,6 +216,12 @@ pub fn copy_bytes(to: u32, from: u64, bytes: u32, barrier: u32) {
     );
 }
 
+/// Into L2.
+#[cube]
+pub fn prefetch_bytes(from: u64, bytes: u32) {
+    gpu_asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(_) l(from), in(_) r(bytes));
+}
+
 /// The address of one of the tensor maps among the parameters of `kernel`, which CubeCL cannot take.
 #[cube]
 pub fn tensor_map_parameter(#[comptime] kernel: &str, #[comptime] index: u32) -> u64 {

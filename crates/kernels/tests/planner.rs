@@ -47,6 +47,7 @@ fn problems(m: impl Strategy<Value = u32>) -> impl Strategy<Value = Problem> {
             n,
             k,
             precision: Precision::Fast,
+            gated: false,
         }
     })
 }
@@ -141,6 +142,7 @@ fn the_largest_extents_have_a_plan() {
             n,
             k,
             precision: Precision::Fast,
+            gated: false,
         };
         assert!(parts(problem.plan(&Gpu::H100)).0.blocks > 0);
         for gpu in CARDS {
@@ -161,6 +163,7 @@ fn only_geforce_cards_quantize_and_only_long_prompts() {
             n: 4096,
             k: 4096,
             precision: Precision::Fast,
+            gated: false,
         };
         CARDS.map(|gpu| multistage(problem.plan(&gpu)).tile.int8)
     };

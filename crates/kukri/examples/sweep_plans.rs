@@ -62,6 +62,7 @@ impl Sweep {
                 n: n.parse()?,
                 k: k.parse()?,
                 precision: Precision::Fast,
+                gated: false,
             };
             let (chosen, estimate) = (problem.plan(&gpu), |plan: &Plan| problem.estimate(plan, &gpu));
             let mut others = problem.candidates(&gpu);

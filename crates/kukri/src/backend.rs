@@ -23,7 +23,16 @@ pub(crate) struct LinearOperands<'a> {
 }
 
 impl<'a> LinearOperands<'a> {
-    pub fn inputs(&self) -> [Option<&'a Storage>; 5] {
+    pub const INPUTS: usize = 5;
+
+    /// From a list that starts as [`LinearOperands::inputs`] does.
+    pub fn new(inputs: &'a [Option<Storage>], y: &'a Storage) -> Self {
+        let [weight, x] = [0, 1].map(|slot| inputs[slot].as_ref().expect("every product has these"));
+        let [ids, bias, residual] = [2, 3, 4].map(|slot| inputs[slot].as_ref());
+        LinearOperands { weight, x, ids, bias, residual, y }
+    }
+
+    pub fn inputs(&self) -> [Option<&'a Storage>; LinearOperands::INPUTS] {
         [Some(self.weight), Some(self.x), self.ids, self.bias, self.residual]
     }
 }

@@ -1,6 +1,7 @@
 //! One operation with its operands: what every public call comes to, whether it runs at once or joins a graph.
 
 use crate::backend::{AttentionOperands, GemmOperands, LinearOperands, Storage};
+use crate::cuda::Products;
 use crate::graph::tape;
 use crate::{Device, Result};
 use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, blas::GemmOp, layer::LayerOp};
@@ -33,15 +34,13 @@ pub(crate) enum Op {
     Layer(LayerOp),
     /// Of the inputs of [`GemmOperands`].
     Gemm(GemmOp),
+    Products(Products),
     Fused(Arc<dyn Fused>),
 }
 
 /// Several steps that a graph made into one.
 pub(crate) trait Fused: Send + Sync {
     fn run(&self, step: &Step) -> Result<()>;
-
-    /// Whether its time counts as that of products.
-    fn multiplies(&self) -> bool;
 }
 
 impl Device {
@@ -67,11 +66,6 @@ impl Step {
         self.inputs[slot].as_ref().expect("the operation has this input")
     }
 
-    pub fn linear_operands(&self) -> LinearOperands<'_> {
-        let [ids, bias, residual] = [2, 3, 4].map(|slot| self.inputs[slot].as_ref());
-        LinearOperands { weight: self.input(0), x: self.input(1), ids, bias, residual, y: &self.outputs[0] }
-    }
-
     pub fn run(&self) -> Result<()> {
         let (backend, y) = (&self.device.0, &self.outputs[0]);
         let optional = |slot: usize| self.inputs[slot].as_ref();
@@ -79,7 +73,7 @@ impl Step {
             Op::Clear => backend.clear(y),
             Op::Lookup(op) => backend.lookup(op, self.input(0), optional(1), y),
             Op::Quantize(op) => backend.quantize(op, self.input(0), optional(1), y),
-            Op::Linear(op) => backend.linear(op, &self.linear_operands()),
+            Op::Linear(op) => backend.linear(op, &LinearOperands::new(&self.inputs, y)),
             Op::Attention(op) => {
                 let [q, k, v] = [0, 1, 2].map(|slot| self.input(slot));
                 let [mask, sinks, key_lengths, query_lengths] = [3, 4, 5, 6].map(optional);
@@ -93,6 +87,7 @@ impl Step {
                 let [a, b, bias] = [0, 1, 2].map(|slot| self.input(slot));
                 backend.gemm(op, &GemmOperands { a, b, bias, c: y })
             }
+            Op::Products(products) => self.device.as_cuda()?.run_products(products, self),
             Op::Fused(fused) => fused.run(self),
         }
     }

@@ -22,6 +22,8 @@ pub struct Epilogue {
     pub bias: Option<DType>,
     pub residual: Option<DType>,
     pub activation: Option<Activation>,
+    /// The sums are those of a [`super::Gate`], which their reduction applies.
+    pub gate: Option<Activation>,
     /// N is even, and two neighbouring outputs, or residuals, make one aligned access.
     pub paired: bool,
     /// The jobs come from a table, and [`Output::rows`] says where each token goes.

@@ -11,6 +11,8 @@ use cubecl::prelude::*;
 /// A stage of weights: room for `strips` tiles, or an equal part of each, from each of `chunks` chunks.
 #[derive(Clone, Copy, Debug)]
 pub struct WeightStage {
+    /// Two for a gated product, whose second matrix has the second half.
+    pub matrices: u32,
     pub chunks: u32,
     pub strips: u32,
     /// The stages that a tile is spread over: one, or a quarter each.
@@ -20,7 +22,7 @@ pub struct WeightStage {
 
 impl WeightStage {
     pub fn bytes(self) -> u32 {
-        self.chunks * self.strips * self.part_bytes()
+        self.matrices * self.chunks * self.strips * self.part_bytes()
     }
 
     pub fn part_bytes(self) -> u32 {
@@ -56,14 +58,16 @@ impl Fetcher {
         let (slots, tile_bytes, part_bytes) = comptime![(stage.chunks, stage.layout.tile_bytes(), stage.part_bytes())];
         let chunks = remaining(first_chunk, product.chunks, slots);
         for part in 0..comptime![stage.parts] {
-            self.begin(product, chunks * strips * part_bytes, comptime![stage.layout]);
+            self.begin(product, chunks * strips * comptime![stage.matrices * part_bytes], comptime![stage.layout]);
             #[unroll]
-            for slot in 0..slots {
+            for index in 0..comptime![stage.matrices * slots] {
+                let slot = comptime![index % slots];
                 if slot < chunks && strips > 0 {
                     let tile = u64::cast_from(first_chunk + slot) * u64::cast_from(product.strips)
                         + u64::cast_from(first_strip);
-                    let from = product.weights + tile * comptime![tile_bytes as u64];
-                    let to = self.next.data() + comptime![slot * stage.strips * part_bytes];
+                    let weights = if comptime![index < slots] { product.weights } else { product.up_weights };
+                    let from = weights + tile * comptime![tile_bytes as u64];
+                    let to = self.next.data() + comptime![index * stage.strips * part_bytes];
                     if comptime![stage.parts == 1] {
                         copy_bytes(to, from, strips * tile_bytes, self.next.full_barrier());
                     } else {

@@ -24,6 +24,13 @@ pub enum Jobs {
     Direct,
 }
 
+impl Jobs {
+    /// The most that there can be, in tiles of `tokens`.
+    pub fn count(self, product: &Product, tokens: u32) -> u32 {
+        if self == Jobs::Tiles { product.output.m.div_ceil(tokens) } else { product.most_jobs }
+    }
+}
+
 #[derive(CubeType)]
 pub struct Job {
     /// With the job's own weights, bias and gain. Its `output.m` is where the job's tokens end.
@@ -75,6 +82,7 @@ impl Product {
     fn of_matrix(&self, matrix: u32) -> Product {
         let mut product = self.clone();
         product.weights += u64::cast_from(matrix) * self.matrix_bytes;
+        product.up_weights += u64::cast_from(matrix) * self.matrix_bytes;
         product.output.bias.address = self.output.bias.at(matrix, 0u32);
         product
     }

@@ -3,16 +3,17 @@
 use super::epilogue::{Epilogue, Output, PIECE_TOKENS, Strided};
 use super::fragment::Decoder;
 use super::job::Jobs;
+use super::pipelined::Part;
 use super::ring::BARRIER_BYTES;
 use super::stage::Input;
 use super::{
-    ExactKernel, Gain, Pipeline, Plan, Problem, Product, StageArguments, Staging, StreamingKernel, TiledKernel, exact,
-    multistage, stage,
+    ExactKernel, Fusion, Gain, Gate, Member, Pipeline, Plan, Problem, Product, Prologue, StageArguments, Staging,
+    StreamingKernel, TiledKernel, exact, multistage, stage,
 };
 use crate::packed::{CHUNK, Layout, Order, QUARTER};
 use crate::{Kernel, Launch, TensorMap};
 use kukri_formats::DType;
-use kukri_ops::{LinearOp, LinearOptions, Precision, View2, WeightView};
+use kukri_ops::{Activation, LinearOp, LinearOptions, Precision, View2, WeightView};
 
 /// Staged activations take at most about this much scratch; more tokens go in several rounds.
 pub(super) const STAGING_BYTES: usize = 256 << 20;
@@ -39,6 +40,7 @@ pub struct Call {
     pub op: LinearOp,
     pub gain: Gain,
     pub addresses: Addresses,
+    pub fusion: Fusion,
 }
 
 impl Call {
@@ -52,7 +54,10 @@ impl Call {
         let (x, y) = (rows(problem.x, problem.k), rows(y, problem.n));
         let weight = WeightView::packed(problem.layout.format, &[y.columns, x.columns]);
         let op = LinearOp::plain(weight.expect("the shape suits the format"), x, y, options);
-        Call { op, gain: Gain::unit(problem.even_scales), addresses: Addresses::default() }
+        let gain = Gain::unit(problem.even_scales);
+        let gate = problem.gated.then_some(Gate { activation: Activation::Silu, up: 0, gain });
+        let fusion = Fusion { gate, ..Fusion::default() };
+        Call { op, gain, addresses: Addresses::default(), fusion }
     }
 
     /// What the planner is asked: one round of tokens.
@@ -64,7 +69,10 @@ impl Call {
         let op = &self.op;
         let [m, n, k] = [tokens, op.n(), op.k()].map(|extent| extent as u32);
         let (layout, precision) = (Layout::new(op.weight.format()), op.options.precision);
-        Problem { layout, even_scales: self.gain.has_even_scales(layout), x: op.x.dtype, m, n, k, precision }
+        let gate = self.fusion.gate;
+        let even_scales =
+            self.gain.has_even_scales(layout) && gate.is_none_or(|gate| gate.gain.has_even_scales(layout));
+        Problem { layout, even_scales, x: op.x.dtype, m, n, k, precision, gated: gate.is_some() }
     }
 
     /// The scratch that [`Call::launches`] needs. What it holds beforehand does not matter.
@@ -91,18 +99,25 @@ impl Call {
         if let Some(flat) = self.flat() {
             return flat.launches(plan, scratch);
         }
-        let (round, staging, mut launches) = (self.round_tokens(), self.staging_for(plan), Vec::with_capacity(2));
-        let rest = scratch + staging.map_or(0, |_| self.staged_bytes(round)) as u64;
+        let (round, mut launches) = (self.round_tokens(), Vec::with_capacity(2));
+        let rest = scratch + self.staging_for(plan).map_or(0, |_| self.staged_bytes(round)) as u64;
         for first in (0..self.op.m()).step_by(round) {
-            let tokens = round.min(self.op.m() - first) as u32;
-            let mut product = self.product(first, tokens);
-            if let Some(staging) = staging {
-                let arguments = self.stage_into(scratch, tokens, &mut product);
-                launches.push(Launch::new(Kernel::Stage(staging), tokens, stage::SHARED_BYTES, &arguments));
-            }
+            let (stage, product) = self.round(plan, first, scratch);
+            launches.extend(stage);
             launches.extend(self.multiply(plan, product, Jobs::Tiles, rest));
         }
         launches
+    }
+
+    /// What stages the round of tokens from `first` on, if anything does, and their product.
+    pub(super) fn round(&self, plan: &Plan, first: usize, scratch: u64) -> (Option<Launch>, Product) {
+        let tokens = self.round_tokens().min(self.op.m() - first) as u32;
+        let mut product = self.product(first, tokens);
+        let stage = self.staging_for(plan).map(|staging| {
+            let arguments = self.stage_into(scratch, tokens, &mut product);
+            Launch::new(Kernel::Stage(staging), tokens, stage::SHARED_BYTES, &arguments)
+        });
+        (stage, product)
     }
 
     /// Points `product` at the scratch, and returns what stages that many tokens there.
@@ -114,59 +129,67 @@ impl Call {
         StageArguments { input, to: scratch, to_pitch, token_scales: product.token_scales }
     }
 
-    /// The launches that follow the staging. With a table or with direct jobs, `product.output.m` is a job's most tokens.
-    pub(super) fn multiply(&self, plan: &Plan, product: Product, jobs: Jobs, scratch: u64) -> Vec<Launch> {
-        let (decoder, epilogue) = (self.decoder(), Epilogue { listed: jobs == Jobs::Listed, ..self.epilogue() });
-        let staging = match jobs {
+    /// What a kernel of its own did to the tokens of such jobs.
+    fn staging_of(&self, plan: &Plan, jobs: Jobs) -> Option<Staging> {
+        match jobs {
             Jobs::Tiles => self.staging_for(plan),
             Jobs::Listed => Some(self.staging_apart()),
             Jobs::Direct => None,
-        };
-        let (staged, m) = (staging.is_some_and(Staging::scales_tokens), product.output.m);
-        let job_count = |tokens| if jobs == Jobs::Tiles { m.div_ceil(tokens) } else { product.most_jobs };
+        }
+    }
+
+    /// The product's part in a launch of Hopper's kernels, if the plan is for those.
+    pub(super) fn part(&self, plan: &Plan, product: Product, jobs: Jobs) -> Option<Part> {
+        let (decoder, epilogue, m) = (self.decoder(), self.epilogue(jobs), product.output.m);
+        let staged = self.staging_of(plan, jobs).is_some_and(Staging::scales_tokens);
         let map = |box_rows, box_quarters| {
             let (x, line) = (product.input.x, TensorMap::LINE_BYTES.into());
             let rows = if jobs == Jobs::Listed { self.op.m() as u64 } else { m.into() };
             let quarters = self.op.k().div_ceil(QUARTER as usize) as u64;
             TensorMap::new(x.address, line, &[(rows, x.token_stride, box_rows), (quarters, line, box_quarters)])
         };
-        let piped = |kernel, pipeline: Pipeline, blocks, map: Option<TensorMap>| {
-            let Pipeline { row_parts, full_parts, band_tiles, weight_stages, activation_stages, flying_stages, .. } =
-                pipeline;
-            let product = Product {
-                row_parts,
-                full_parts,
-                band_tiles,
-                weight_stages,
-                activation_stages,
-                flying_stages,
-                ..product
-            };
-            vec![Launch {
-                tensor_maps: Vec::from_iter(map),
-                ..Launch::new(kernel, blocks, pipeline.shared_bytes, &product)
-            }]
-        };
-        match *plan {
+        let (member, pipeline, blocks, map) = match *plan {
             Plan::Streaming(tile, pipeline) => {
-                let inline =
-                    (jobs == Jobs::Direct || (jobs == Jobs::Tiles && self.problem().stages_inline())).then(|| {
-                        let Staging { warps, runs, .. } =
-                            Staging::inline(self.has_runs(), product.input.k, tile.warps(), tile.shape().registers);
-                        Staging { warps, runs, ..self.staging_apart() }
-                    });
+                let inline = (jobs == Jobs::Direct || (jobs == Jobs::Tiles && self.problem().stages_inline()))
+                    .then(|| self.staging_apart().inline(product.input.k, tile.warps(), tile.shape().registers));
                 let kernel = StreamingKernel { tile, decoder, epilogue, staged, inline, direct: jobs == Jobs::Direct };
                 let map = inline.is_none().then(|| map(m, 4 * tile.slice_warps));
-                piped(Kernel::Streaming(kernel), pipeline, pipeline.blocks * job_count(m), map)
+                (Member::Streaming(kernel), pipeline, pipeline.blocks * jobs.count(&product, m), map)
             }
             Plan::Tiled(tile, pipeline) => {
-                let kernel = Kernel::Tiled(TiledKernel { tile, decoder, epilogue, staged });
-                piped(kernel, pipeline, pipeline.blocks, Some(map(tile.tokens / tile.sharers, 1)))
+                let member = Member::Tiled(TiledKernel { tile, decoder, epilogue, staged });
+                (member, pipeline, pipeline.blocks, Some(map(tile.tokens / tile.sharers, 1)))
             }
+            _ => return None,
+        };
+        let Pipeline { row_parts, full_parts, band_tiles, weight_stages, activation_stages, flying_stages, .. } =
+            pipeline;
+        let product = Product {
+            blocks,
+            row_parts,
+            full_parts,
+            band_tiles,
+            weight_stages,
+            activation_stages,
+            flying_stages,
+            ..product
+        };
+        Some(Part { member, product, shared_bytes: pipeline.shared_bytes, map })
+    }
+
+    /// The launches that follow the staging. With a table or with direct jobs, `product.output.m` is a job's most tokens.
+    pub(super) fn multiply(&self, plan: &Plan, product: Product, jobs: Jobs, scratch: u64) -> Vec<Launch> {
+        let (decoder, epilogue, staging) = (self.decoder(), self.epilogue(jobs), self.staging_of(plan, jobs));
+        match *plan {
+            Plan::Streaming(..) | Plan::Tiled(..) => vec![Part::launch(self.part(plan, product, jobs).as_slice())],
             Plan::Multistage(plan) => {
                 let problem = if jobs == Jobs::Tiles { self.problem() } else { self.problem_of(self.op.m()) };
-                let aligned = self.has_runs() && self.is_in_order();
-                plan.launches(&multistage::Operands { problem, decoder, epilogue, staging, aligned }, product, scratch)
+                let own_staging = self.staging_apart();
+                plan.launches(
+                    &multistage::Operands { problem, decoder, epilogue, staging, own_staging },
+                    product,
+                    scratch,
+                )
             }
             Plan::Raw(plan) => {
                 let staging = if plan.inline { Some(self.staging_apart()) } else { staging };
@@ -174,7 +197,7 @@ impl Call {
             }
             Plan::Exact => {
                 let kernel = Kernel::Exact(ExactKernel { layout: decoder.layout, epilogue });
-                let blocks = product.strips * job_count(PIECE_TOKENS);
+                let blocks = product.strips * jobs.count(&product, PIECE_TOKENS);
                 vec![Launch::new(kernel, blocks, BARRIER_BYTES + exact::REDUCTION.shared_bytes(), &product)]
             }
         }
@@ -187,6 +210,8 @@ impl Call {
     pub(super) fn product(&self, first_token: usize, tokens: u32) -> Product {
         let (op, addresses, problem) = (&self.op, &self.addresses, self.problem());
         let (gain, sum_scale) = self.gain.factors(self.decoder());
+        let Fusion { prologue, other, epsilon, gate, ahead } = self.fusion;
+        let (up_gain, up_sum_scale) = gate.map_or((0.0, 0.0), |gate| gate.gain.factors(self.decoder()));
         let output = Output {
             m: tokens,
             n: problem.n,
@@ -203,10 +228,17 @@ impl Call {
             chunks: problem.chunks(),
             gain,
             sum_scale,
+            up_weights: gate.map_or(0, |gate| gate.up),
+            up_gain,
+            up_sum_scale,
+            ahead,
             input: Input {
                 x: strided(addresses.x, op.x, first_token),
                 k: problem.k,
                 columns: addresses.columns.unwrap_or(0),
+                other: if prologue.is_norm() { other } else { other.wrapping_sub(addresses.x) },
+                epsilon,
+                inverse_k: 1.0 / problem.k as f32,
             },
             output,
             ..Product::default()
@@ -217,14 +249,15 @@ impl Call {
         self.problem_of(0).decoder()
     }
 
-    fn epilogue(&self) -> Epilogue {
+    fn epilogue(&self, jobs: Jobs) -> Epilogue {
         let op = &self.op;
         Epilogue {
             y: op.y.dtype,
             bias: op.bias.map(|view| view.dtype),
             residual: op.residual.map(|view| view.dtype),
             activation: op.options.activation,
-            listed: false,
+            gate: self.fusion.gate.map(|gate| gate.activation),
+            listed: jobs == Jobs::Listed,
             paired: op.n().is_multiple_of(2)
                 && is_aligned(self.addresses.y, op.y, 2)
                 && op.residual.is_none_or(|view| is_aligned(self.addresses.residual, view, 2)),
@@ -234,7 +267,8 @@ impl Call {
     /// A plan that quantizes the activations reads any aligned rows whose columns are already in order.
     fn staging_for(&self, plan: &Plan) -> Option<Staging> {
         let quantizes = matches!(plan, Plan::Multistage(plan) if plan.quantizes());
-        self.staging().filter(|_| !(quantizes && self.has_runs() && self.is_in_order()))
+        let is_readable = self.has_runs() && self.is_in_order() && self.fusion.prologue == Prologue::None;
+        self.staging().filter(|_| !(quantizes && is_readable))
     }
 
     /// How a kernel of its own stages the activations, unless the product reads them where they are.
@@ -247,7 +281,8 @@ impl Call {
     }
 
     pub(super) fn staging_apart(&self) -> Staging {
-        let plain = Staging::apart(self.op.x.dtype, self.staged_type(), self.has_runs(), self.op.k() as u32);
+        let (from, to) = (self.op.x.dtype, self.staged_type());
+        let plain = Staging::apart(from, to, self.has_runs(), self.fusion.prologue, self.op.k() as u32);
         Staging { order: self.decoder().layout.order(), gathered: self.addresses.columns.is_some(), ..plain }
     }
 
@@ -262,7 +297,9 @@ impl Call {
 
     /// Whether the activations can be read in aligned runs of four.
     fn has_runs(&self) -> bool {
-        is_aligned(self.addresses.x, self.op.x, 4) && self.op.k().is_multiple_of(4) && self.addresses.columns.is_none()
+        let is_other_aligned = self.fusion.other.is_multiple_of(16);
+        let are_aligned = is_aligned(self.addresses.x, self.op.x, 4) && is_other_aligned;
+        are_aligned && self.op.k().is_multiple_of(4) && self.addresses.columns.is_none()
     }
 
     pub(super) fn staged_pitch(&self) -> usize {

@@ -1,30 +1,38 @@
 //! The quantized product on CUDA: its kernels, their planner, and the launches that carry a plan out.
 
+mod bundle;
 mod decoder;
 pub(crate) mod epilogue;
 pub(crate) mod exact;
 mod fetcher;
 mod fragment;
+mod fusion;
 pub(crate) mod gain;
 pub(crate) mod grouped;
 mod job;
 mod launches;
 pub mod multistage;
+mod pipelined;
 mod planner;
+mod prologue;
 pub mod raw;
 mod reduction;
 mod rescale;
 pub(crate) mod ring;
 pub(crate) mod stage;
-pub(crate) mod streaming;
-pub(crate) mod tiled;
+mod streaming;
+mod tiled;
 
+pub use bundle::Bundle;
 pub use exact::ExactKernel;
+pub use fusion::{Ahead, Fusion, Gate, Stretch};
 pub use gain::Gain;
 pub use grouped::{Groups, MAX_EXPERTS, Routing};
 pub use launches::{Addresses, Call};
+pub use pipelined::{MAX_MEMBERS, Member, PipelinedKernel};
 pub(crate) use planner::REPRODUCIBLE_TOKENS;
-pub use planner::{Gpu, Kernels, Occupancy, Pipeline, Plan, Problem};
+pub use planner::{Gpu, Kernels, Occupancy, Pipeline, Plan, Problem, plan_bundle};
+pub use prologue::{MAX_NORM_COLUMNS, Prologue};
 pub(crate) use stage::StageArguments;
 pub use stage::Staging;
 pub use streaming::{StreamingKernel, StreamingTile};
@@ -48,6 +56,11 @@ arguments! {
         pub gain: f32,
         /// What undoes that.
         pub sum_scale: f32,
+        // The same three for the second matrix of a [`Gate`].
+        pub up_weights: u64,
+        pub up_gain: f32,
+        pub up_sum_scale: f32,
+        pub ahead: Ahead,
         pub input: Input,
         /// Where the tokens were staged from f32, what undoes each one's scaling.
         pub token_scales: u64,
@@ -58,6 +71,8 @@ arguments! {
         pub most_jobs: u32,
         pub batch: Batch,
         // These are the plan's; see `Pipeline`.
+        pub first_block: u32,
+        pub blocks: u32,
         pub row_parts: u32,
         pub full_parts: u32,
         pub band_tiles: u32,

@@ -5,6 +5,8 @@
 
 use super::epilogue::{Epilogue, Output, PIECE_TOKENS};
 use super::ring::{BARRIER_BYTES, REDUCTION_BARRIER};
+use crate::Target;
+use crate::functions::activate;
 use crate::ptx::*;
 use cubecl::prelude::*;
 
@@ -16,6 +18,7 @@ pub struct Reduction {
     pub strips: u32,
     /// Pieces in a strip.
     pub pieces: u32,
+    /// Of a gated product, the gate's and then as many of the other matrix.
     pub slices: u32,
     /// Blocks that share the strips: the cluster, if more than one.
     pub blocks: u32,
@@ -114,14 +117,29 @@ pub fn finish(
             for piece in 0..run {
                 let slots =
                     shared + BARRIER_BYTES + (first + piece) * comptime![slices * PIECE_BYTES] + lane_index() * 16;
-                let mut total = load::<u32, F32x4>(slots, 16u32);
-                #[unroll]
-                for slice in 1..slices {
-                    total += load::<u32, F32x4>(slots + comptime![slice * PIECE_BYTES], 16u32);
+                let each = comptime![if epilogue.gate.is_some() { slices / 2 } else { slices }];
+                let mut total = add_slices(slots, each);
+                if comptime![epilogue.gate.is_some()] {
+                    let up = add_slices(slots + comptime![each * PIECE_BYTES], each);
+                    #[unroll]
+                    for i in 0..4usize {
+                        let gate = activate(total.extract(i), comptime![epilogue.gate.unwrap()], Target::Cuda);
+                        total.insert(i, gate * up.extract(i));
+                    }
                 }
                 totals.push(total);
             }
             output.store(&totals, first_strip + strip, first_token + first % pieces * PIECE_TOKENS, epilogue);
         }
     }
+}
+
+#[cube]
+fn add_slices(slots: u32, #[comptime] slices: u32) -> F32x4 {
+    let mut total = load::<u32, F32x4>(slots, 16u32);
+    #[unroll]
+    for slice in 1..slices {
+        total += load::<u32, F32x4>(slots + comptime![slice * PIECE_BYTES], 16u32);
+    }
+    total
 }

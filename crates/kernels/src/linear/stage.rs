@@ -4,6 +4,7 @@
 //! 2¹⁵: bf16 would be too coarse, and unscaled f16 would overflow.
 
 use super::epilogue::{Strided, load_values};
+use super::prologue::{self, Prologue, SQUARES_BYTES};
 use crate::Shape;
 use crate::arguments::arguments;
 use crate::packed::{CHUNK, Order};
@@ -14,11 +15,12 @@ use kukri_formats::DType;
 /// Of the kernel that does nothing else.
 const WARPS: u32 = 8;
 /// Values in one access.
-const RUN: u32 = 4;
+pub(super) const RUN: u32 = 4;
 /// Runs that a thread takes at a time of what it cannot hold.
 const LATER_RUNS: u32 = 2;
 /// A word for each warp.
-pub(super) const SHARED_BYTES: u32 = 128;
+pub(super) const MAXIMA_BYTES: u32 = 128;
+pub(super) const SHARED_BYTES: u32 = MAXIMA_BYTES + SQUARES_BYTES;
 
 /// How a block's first warps stage a token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,23 +33,26 @@ pub struct Staging {
     pub order: Order,
     /// Whether [`Input::columns`] names the column for each place.
     pub gathered: bool,
+    pub prologue: Prologue,
     pub warps: u32,
     /// Runs that a thread holds at once. A token that fits is read once, in one trip to memory.
     pub runs: u32,
 }
 
 impl Staging {
-    /// For a kernel of its own.
-    pub(super) fn apart(from: DType, to: DType, aligned: bool, k: u32) -> Staging {
+    /// For a kernel of its own, and columns in their natural order.
+    pub(super) fn apart(from: DType, to: DType, aligned: bool, prologue: Prologue, k: u32) -> Staging {
         let runs = k.div_ceil(WARPS * 32 * RUN).next_power_of_two().clamp(4, if aligned { 16 } else { 4 });
-        Staging { from, to, aligned, order: Order::Natural, gathered: false, warps: WARPS, runs }
+        // With two operands, more warps keep as much of a long token in registers.
+        let wider = if runs > 4 { prologue.operands() } else { 1 };
+        let (warps, runs) = (WARPS * wider, runs / wider);
+        Staging { from, to, aligned, order: Order::Natural, gathered: false, prologue, warps, runs }
     }
 
-    /// From f32 to f16, by `warps` of a product's block that each have `registers`.
-    pub(super) fn inline(aligned: bool, k: u32, warps: u32, registers: u32) -> Staging {
-        let most = if aligned { ((registers - 36) / RUN).min(16) } else { LATER_RUNS };
-        let runs = k.div_ceil(warps * 32 * RUN).min(most);
-        Staging { warps, runs, ..Staging::apart(DType::F32, DType::F16, aligned, k) }
+    /// The same by `warps` of a product's block that each have `registers`.
+    pub(super) fn inline(self, k: u32, warps: u32, registers: u32) -> Staging {
+        let most = if self.aligned { ((registers - 36) / RUN).min(16) } else { LATER_RUNS };
+        Staging { warps, runs: k.div_ceil(warps * 32 * RUN).min(most / self.prologue.operands()).max(1), ..self }
     }
 
     /// Values in one load.
@@ -67,12 +72,12 @@ impl Staging {
 
     /// Few registers, so that the block fits beside those of the products before and after it.
     pub(crate) fn shape(self) -> Shape {
-        let resident = match self.runs {
+        let resident = match self.runs * self.prologue.operands() {
             ..=4 if self.aligned => 5,
             ..=8 => 3,
             _ => 2,
         };
-        Shape::new("kukri_stage", self.warps * 32, resident)
+        Shape::new("kukri_stage", self.warps * 32, (resident * WARPS / self.warps).max(1))
     }
 
     pub(super) fn scales_tokens(self) -> bool {
@@ -92,6 +97,10 @@ arguments! {
         pub k: u32,
         /// For a weight whose columns are stored in another order, K words; see [`kukri_formats::Matrix::order`].
         pub columns: u64,
+        /// The address of a norm's weight, or how far a gate's `up` lies from `x`; see [`Prologue`].
+        pub other: u64,
+        pub epsilon: f32,
+        pub inverse_k: f32,
     }
 }
 
@@ -137,6 +146,8 @@ pub struct Token {
     held: Sequence<f32>,
     /// The biased exponent of the largest magnitude.
     exponent: u32,
+    /// What a norm has yet to multiply the values by.
+    factor: f32,
 }
 
 /// The [`Token::exponent`] that leaves a token as it is.
@@ -146,17 +157,20 @@ const UNSCALED: u32 = 141;
 impl Token {
     /// Waits for the previous kernel.
     pub fn load(input: &Input, index: u32, shared: u32, #[comptime] staging: Staging) -> Token {
-        wait_for_previous_kernel();
-        let held = load_runs(input, index, UNIT_POS * RUN, comptime![staging.runs], staging);
+        let held = load_token(input, index, UNIT_POS * RUN, shared, comptime![Trip::First], staging);
         let mut exponent = UNSCALED.runtime();
         if comptime![staging.scales_tokens()] {
             let mut largest = largest_magnitude(&held);
-            for first in range_stepped(first_unheld(staging), input.k, comptime![LATER_RUNS * staging.stride()]) {
-                largest = max(largest, largest_magnitude(&load_runs(input, index, first, LATER_RUNS, staging)));
+            let step = comptime![LATER_RUNS * staging.stride()];
+            for first in range_stepped(first_unheld(staging), padded_columns(input), step) {
+                let values = load_token(input, index, first, shared, comptime![Trip::Later], staging);
+                largest = max(largest, largest_magnitude(&values));
             }
             exponent = clamp(block_max(largest, shared, comptime![staging.warps]) >> 23, 15u32, 254u32);
         }
-        Token { index, held, exponent }
+        let factor =
+            if comptime![staging.prologue.is_norm()] { prologue::norm_factor(input, shared) } else { 1f32.runtime() };
+        Token { index, held, exponent, factor }
     }
 
     fn store<A: Int>(&self, input: &Input, row: A, #[comptime] staging: Staging) {
@@ -165,19 +179,13 @@ impl Token {
         for first in
             range_stepped(first_unheld(staging), padded_columns(input), comptime![LATER_RUNS * staging.stride()])
         {
-            store_runs::<A>(
-                input,
-                row,
-                first,
-                &load_runs(input, self.index, first, LATER_RUNS, staging),
-                scale,
-                staging,
-            );
+            let values = load_token(input, self.index, first, 0u32, comptime![Trip::Again], staging);
+            store_runs::<A>(input, row, first, &values, scale, staging);
         }
     }
 
     fn undoing(&self) -> f32 {
-        f32::reinterpret((self.exponent - comptime![UNSCALED - 127]) << 23)
+        f32::reinterpret((self.exponent - comptime![UNSCALED - 127]) << 23) * self.factor
     }
 }
 
@@ -209,13 +217,68 @@ fn block_max(own: u32, shared: u32, #[comptime] warps: u32) -> u32 {
     warp_max(load::<u32, u32>(shared + min(lane_index(), comptime![warps - 1]) * 4, 4u32))
 }
 
-/// A thread's runs from place `first` on. Past K it reads the last values again.
+/// Which of a token's runs a thread loads: those that it holds, or others for the first or the second time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Trip {
+    First,
+    Later,
+    Again,
+}
+
+/// A thread's runs from place `first` on, after the prologue. The first trip waits for the previous kernel.
 #[cube]
-fn load_runs(
+fn load_token(
     input: &Input,
     token: u32,
     first: u32,
+    shared: u32,
+    #[comptime] trip: Trip,
+    #[comptime] staging: Staging,
+) -> Sequence<f32> {
+    let (runs, prologue) = comptime![(if trip == Trip::First { staging.runs } else { LATER_RUNS }, staging.prologue)];
+    let (row, step, from) = (input.x.at(token, 0u32), input.x.value_stride, comptime![staging.from]);
+    // The weight comes from DRAM, so it sets out first.
+    let weights = match prologue {
+        Prologue::Norm(dtype) => {
+            load_runs(input, input.other, comptime![dtype.size() as u64].runtime(), first, runs, dtype, staging)
+        }
+        _ => Sequence::<f32>::new(),
+    };
+    if comptime![trip == Trip::First] {
+        wait_for_previous_kernel();
+    }
+    let values = load_runs(input, row, step, first, runs, from, staging);
+    let others = match prologue {
+        Prologue::Gate(_) => load_runs(input, row + input.other, step, first, runs, from, staging),
+        _ => weights,
+    };
+    #[unroll]
+    for run in 0..comptime![if prologue.is_norm() && trip != Trip::Again { runs } else { 0 }] {
+        let mut own = F32x4::empty();
+        #[unroll]
+        for i in 0..4usize {
+            own.insert(i, values[comptime![(run * RUN) as usize + i]]);
+        }
+        prologue::note_squares(input, own, first + comptime![run * staging.stride()], shared);
+    }
+    let mut results = Sequence::<f32>::new();
+    #[unroll]
+    for i in 0..values.len() {
+        let is_plain = comptime![prologue == Prologue::None];
+        results.push(if is_plain { values[i] } else { prologue::apply(values[i], others[i], prologue) });
+    }
+    results
+}
+
+/// The same of a row whose values lie `step` bytes apart. Past K it reads the last values again.
+#[cube]
+fn load_runs(
+    input: &Input,
+    row: u64,
+    step: u64,
+    first: u32,
     #[comptime] runs: u32,
+    #[comptime] dtype: DType,
     #[comptime] staging: Staging,
 ) -> Sequence<f32> {
     let (width, strides) = comptime![(staging.width(), staging.order.strides())];
@@ -230,15 +293,14 @@ fn load_runs(
         }
         #[unroll]
         for access in 0..comptime![RUN / width] {
-            let step = comptime![access * width / 2 * lanes + access * width % 2 * halves];
-            let mut column = start + step;
+            let mut column = start + comptime![access * width / 2 * lanes + access * width % 2 * halves];
             if comptime![staging.order == Order::Natural] {
                 column = min(column, input.k - width);
             }
             if comptime![staging.gathered] {
                 column = load::<u64, u32>(input.columns + u64::cast_from(column) * 4, 4u32);
             }
-            load_values(&mut values, input.x.at(token, column), width, comptime![staging.from]);
+            load_values(&mut values, row + u64::cast_from(column) * step, width, dtype);
         }
     }
     values

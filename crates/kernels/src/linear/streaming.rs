@@ -5,7 +5,9 @@
 //!
 //! A cluster owns a run of strips and goes through them in passes. Its warps split the strips and, where
 //! those are too few, K: chunk `c` belongs to slice `c % slices`, whichever block that slice is in.
-//! With several jobs, each has its own clusters.
+//! With several jobs, each has its own clusters. A gated product has as many warps again for its second matrix.
+
+#![allow(clippy::clone_on_copy, reason = "a kernel cannot dereference a struct")]
 
 use super::Product;
 use super::epilogue::{Epilogue, PIECE_TOKENS};
@@ -41,6 +43,8 @@ pub struct StreamingTile {
     pub warp_strips: u32,
     /// Warps of a block that take different slices of K.
     pub slice_warps: u32,
+    /// Two for a gated product, and otherwise one.
+    pub matrices: u32,
     /// Blocks of a cluster, which also take different slices of K.
     pub split: u32,
     /// Blocks that fit on a multiprocessor.
@@ -73,7 +77,7 @@ impl StreamingTile {
     }
 
     pub fn warps(self) -> u32 {
-        self.row_warps * self.slice_warps
+        self.row_warps * self.slice_warps * self.matrices
     }
 
     /// Strips in a pass. A cluster of several blocks makes one pass at most.
@@ -102,11 +106,11 @@ impl StreamingTile {
     }
 
     pub(super) fn weight_stage(self, layout: Layout) -> WeightStage {
-        WeightStage { chunks: self.slice_warps, strips: self.strips(), parts: 1, layout }
+        WeightStage { matrices: self.matrices, chunks: self.slice_warps, strips: self.strips(), parts: 1, layout }
     }
 
     fn reduction(self) -> Reduction {
-        let (strips, slices, warps) = (self.strips(), self.slices(), self.warps());
+        let (strips, slices, warps) = (self.strips(), self.slices() * self.matrices, self.warps());
         Reduction { strips, pieces: self.pieces, slices, blocks: self.split, warps }
     }
 }
@@ -121,11 +125,9 @@ struct Share {
 }
 
 #[cube]
-pub fn streaming(product: &Product, #[comptime] kernel: StreamingKernel) {
+pub fn streaming(product: &Product, shared: u32, #[comptime] kernel: StreamingKernel) {
     let (tile, layout) = comptime![(kernel.tile, kernel.decoder.layout)];
     let (warps, split) = comptime![(tile.warps(), tile.split)];
-    launch_dependents();
-    let shared = declare_shared();
     let (start, weight_bytes) =
         (shared + comptime![tile.fixed_bytes(layout)], comptime![tile.weight_stage(layout).bytes()]);
     let x_bytes = if comptime![kernel.inline.is_some()] {
@@ -139,7 +141,7 @@ pub fn streaming(product: &Product, #[comptime] kernel: StreamingKernel) {
     activations.initialize(1u32, warps);
     reduction::initialize(shared, comptime![tile.reduction()]);
     let mut index = 0u32;
-    let mut part = CUBE_POS_X / split;
+    let mut part = (CUBE_POS_X - product.first_block) / split;
     if comptime![kernel.direct || kernel.epilogue.listed] {
         index = part / product.row_parts;
         part %= product.row_parts;
@@ -203,6 +205,7 @@ fn fetch_weights(shared: u32, ring: &Ring, product: &Product, share: &Share, #[c
             fetcher.fetch(product, first_strip, strips, chunk, stage);
         }
     }
+    product.ahead.prefetch();
 }
 
 #[cube]
@@ -231,12 +234,21 @@ fn consume(
     warp: u32,
     #[comptime] kernel: StreamingKernel,
 ) {
-    let (product, first_token) = (&job.product, job.first_token);
     let (tile, layout, epilogue) = comptime![(kernel.tile, kernel.decoder.layout, kernel.epilogue)];
     let (pieces, chains) = comptime![(tile.pieces as usize, CHAINS)];
-    let slice = warp / comptime![tile.row_warps];
+    let (team, reduces) = (warp / comptime![tile.row_warps], comptime![tile.reduction().slices > 1]);
+    let mut own = job.product.clone();
+    let mut slice = team;
+    let mut first_slot = share.first_chunk;
+    if comptime![tile.matrices > 1] && team >= comptime![tile.slice_warps] {
+        own.gain = own.up_gain;
+        own.sum_scale = own.up_sum_scale;
+        slice -= comptime![tile.slice_warps];
+        first_slot += comptime![tile.slices()];
+    }
+    let (product, first_token) = (&own, job.first_token);
     let own_strip = warp % comptime![tile.row_warps] * comptime![tile.warp_strips];
-    let own_tile = (slice * comptime![tile.strips()] + own_strip) * comptime![layout.tile_bytes()];
+    let own_tile = (team * comptime![tile.strips()] + own_strip) * comptime![layout.tile_bytes()];
     let inline = comptime![kernel.inline.is_some()];
     let lines = operand_lines(slice, share.tokens, comptime![tile.pieces], comptime![!inline]);
     let rescale = if comptime![inline] {
@@ -279,7 +291,7 @@ fn consume(
 
         if comptime![tile.split > 1] {
             cluster_wait();
-        } else if comptime![tile.slices() > 1] {
+        } else if comptime![reduces] {
             // The pass before may still be reading its pieces.
             if first_strip > share.first_strip {
                 sync_first_warps(comptime![tile.warps()]);
@@ -294,13 +306,13 @@ fn consume(
                 totals.push(rescale.apply(sums[first] + sums[comptime![first + 1]], comptime![piece as u32]));
             }
             let strip = own_strip + comptime![index as u32];
-            if comptime![tile.slices() > 1] {
-                reduction::send(shared, &totals, strip, share.first_chunk + slice, comptime![tile.reduction()]);
+            if comptime![reduces] {
+                reduction::send(shared, &totals, strip, first_slot + slice, comptime![tile.reduction()]);
             } else if strip < strips {
                 product.output.store(&totals, first_strip + strip, first_token, epilogue);
             }
         }
-        if comptime![tile.slices() > 1] {
+        if comptime![reduces] {
             reduction::finish(
                 shared,
                 &product.output,

@@ -107,12 +107,18 @@ impl Tile {
         (self.registers * (self.groups() + 1) - PRODUCER_REGISTERS) / self.groups() / 8 * 8
     }
 
-    fn accumulators(self) -> u32 {
+    pub(super) fn accumulators(self) -> u32 {
         self.slabs * self.tokens / 2
     }
 
     pub(super) fn weight_stage(self, layout: Layout) -> WeightStage {
-        WeightStage { chunks: self.slice_groups, strips: self.strips(), parts: Tile::weight_parts(layout), layout }
+        WeightStage {
+            matrices: 1,
+            chunks: self.slice_groups,
+            strips: self.strips(),
+            parts: Tile::weight_parts(layout),
+            layout,
+        }
     }
 
     /// Dense tiles come a quarter at a time, or two stages of them would leave the activations no room.
@@ -172,8 +178,8 @@ impl Schedule {
         let slice = block_in_split(comptime![tile.reduction()]);
         let steps = product.chunks.div_ceil(comptime![tile.slice_groups]);
         Schedule {
-            first_turn: CUBE_POS_X / cluster,
-            turn_step: CUBE_COUNT_X / cluster,
+            first_turn: (CUBE_POS_X - product.first_block) / cluster,
+            turn_step: product.blocks / cluster,
             turns: row_turns * token_tiles,
             token_tiles,
             band_turns: row_turns * product.band_tiles,
@@ -213,12 +219,9 @@ fn first_strip(part: u32, product: &Product, #[comptime] tile: Tile) -> u32 {
 }
 
 #[cube]
-pub fn tiled(product: &Product, #[comptime] kernel: TiledKernel) {
+pub fn tiled(product: &Product, shared: u32, #[comptime] kernel: TiledKernel) {
     let (tile, layout) = comptime![(kernel.tile, kernel.decoder.layout)];
     let warps = comptime![tile.warps()];
-    declare_accumulators(comptime![tile.accumulators()]);
-    launch_dependents();
-    let shared = declare_shared();
     let codebook = shared + BARRIER_BYTES;
     let (x_bytes, weight_bytes) = comptime![(tile.activation_stage_bytes(), tile.weight_stage(layout).bytes())];
     let mut activations =
@@ -280,6 +283,7 @@ fn fetch_weights(ring: &Ring, codebook: u32, product: &Product, schedule: &Sched
             fetcher.fetch(&corner.job.product, corner.strip, corner.strips, step * comptime![stage.chunks], stage);
         }
     }
+    product.ahead.prefetch();
 }
 
 /// Each sharer loads its part of the tokens for all. The copy engine writes zeros past M and K.

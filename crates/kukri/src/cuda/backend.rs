@@ -10,7 +10,7 @@ use crate::backend::{AttentionOperands, Backend, GemmOperands, HostMemory, Linea
 use crate::cpu::zeroed;
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use cudarc::driver::sys;
-use kukri_kernels::linear::{Addresses, Call, Kernels, MAX_EXPERTS, Plan};
+use kukri_kernels::linear::{Addresses, Call, Fusion, Kernels, MAX_EXPERTS, Plan};
 use kukri_kernels::{Launch, ceilings};
 use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, blas::GemmOp, layer::LayerOp};
 use std::{sync::Arc, time::Duration};
@@ -33,7 +33,7 @@ pub(super) fn call(op: &LinearOp, operands: &LinearOperands) -> Call {
     let weight = operands.weight.get::<Packed>();
     let columns = weight.order.as_ref().map(|order| order.address);
     let addresses = Addresses { columns, ..addresses(weight.tiles.address, weight.codebook, operands) };
-    Call { op: *op, gain: weight.gain, addresses }
+    Call { op: *op, gain: weight.gain, addresses, fusion: Fusion::default() }
 }
 
 pub(super) fn addresses(weights: u64, codebook: &Buffer, operands: &LinearOperands) -> Addresses {

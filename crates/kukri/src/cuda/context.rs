@@ -6,7 +6,7 @@ use super::error::{During, Error, query};
 use crate::{DeviceId, DeviceInfo};
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUfunction_attribute as FunctionAttribute};
 use cudarc::driver::{result, sys};
-use kukri_kernels::linear::{Call, Gpu, Groups, Kernels, Plan, Problem};
+use kukri_kernels::linear::{Call, Gpu, Groups, Kernels, Plan, Problem, plan_bundle};
 use kukri_kernels::{Architecture, Kernel, Launch, TensorMap};
 use std::collections::HashMap;
 use std::ffi::{CString, c_void};
@@ -28,6 +28,7 @@ unsafe impl<T> Sync for Handle<*mut T> {}
 pub(super) type Function = Handle<sys::CUfunction>;
 /// All that a plan depends on.
 type Question = (Problem, Option<Groups>, Kernels);
+type Bundles = HashMap<(Vec<Problem>, Kernels), Option<Vec<Plan>>>;
 type FunctionCell = OnceLock<Result<Function, Error>>;
 
 pub(super) struct Context {
@@ -40,6 +41,7 @@ pub(super) struct Context {
     functions: Mutex<HashMap<Kernel, Arc<FunctionCell>>>,
     gpu: OnceLock<Gpu>,
     plans: Mutex<HashMap<Question, Plan>>,
+    bundles: Mutex<Bundles>,
     pub cublas: Library,
 }
 
@@ -122,8 +124,8 @@ impl Context {
             let (threshold, mut reserve) =
                 (sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, POOL_RESERVE_BYTES);
             sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut reserve).cast()).during("creating a memory pool")?;
-            let (functions, gpu, plans, cublas) = Default::default();
-            Ok(Context { info, architecture, device, raw, pool: Handle(pool), functions, gpu, plans, cublas })
+            let (functions, gpu, plans, bundles, cublas) = Default::default();
+            Ok(Context { info, architecture, device, raw, pool: Handle(pool), functions, gpu, plans, bundles, cublas })
         }
     }
 
@@ -235,6 +237,19 @@ impl Context {
             tracing::debug!(target: "kukri", "{} M={m} N={n} K={k}{stack}: {plan:?}", layout.format);
             plan
         }))
+    }
+
+    /// See [`plan_bundle`].
+    pub fn plan_bundle(&self, members: Vec<Problem>, kernels: Kernels) -> Result<Option<Vec<Plan>>, Error> {
+        let (gpu, mut known) = (self.gpu(kernels)?, self.bundles.lock().unwrap());
+        let plans = known.entry((members, kernels)).or_insert_with_key(|(members, _)| {
+            plan_bundle(members, &gpu).inspect(|plans| {
+                for (Problem { layout, m, n, k, .. }, plan) in members.iter().zip(plans) {
+                    tracing::debug!(target: "kukri", "{} M={m} N={n} K={k} in a joint launch: {plan:?}", layout.format);
+                }
+            })
+        });
+        Ok(plans.clone())
     }
 
     /// Queues a launch. A `dependent` one may start before the stream's previous kernel ends.

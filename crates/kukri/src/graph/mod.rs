@@ -84,8 +84,7 @@ impl Graph {
 /// Which of a [`Profile`]'s times a step adds to.
 fn kind(step: &Step) -> usize {
     match &step.op {
-        Op::Linear(_) => 0,
-        Op::Fused(fused) if fused.multiplies() => 0,
+        Op::Linear(_) | Op::Products(_) => 0,
         Op::Attention(_) | Op::Gemm(_) => 1,
         _ => 2,
     }

@@ -39,7 +39,10 @@ pub fn name(call: &Call) -> String {
 }
 
 pub fn plain(format: Format, dtype: DType, (n, k): (u32, u32), m: u32, precision: Precision) -> Call {
-    Call::plain(&Problem { layout: Layout::new(format), even_scales: true, x: dtype, m, n, k, precision }, dtype)
+    Call::plain(
+        &Problem { layout: Layout::new(format), even_scales: true, x: dtype, m, n, k, precision, gated: false },
+        dtype,
+    )
 }
 
 fn calls() -> Vec<Call> {

@@ -119,7 +119,16 @@ impl Case {
     /// What a GPU's planner is asked.
     pub fn problem(&self) -> Problem {
         let [m, n, k] = [self.m, self.n, self.k].map(|extent| extent as u32);
-        Problem { layout: Layout::new(self.format), even_scales: true, x: self.x, m, n, k, precision: self.precision }
+        Problem {
+            layout: Layout::new(self.format),
+            even_scales: true,
+            x: self.x,
+            m,
+            n,
+            k,
+            precision: self.precision,
+            gated: false,
+        }
     }
 
     pub fn matrix(&self) -> Outcome<Matrix<'static>> {

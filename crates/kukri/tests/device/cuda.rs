@@ -34,7 +34,16 @@ pub fn direct_and_staged(m: usize) -> [Case; 2] {
 
 fn problem(case: Case) -> Problem {
     let [m, n, k] = [case.m, case.n, case.k].map(|extent| extent as u32);
-    Problem { layout: Layout::new(case.format), even_scales: true, x: case.x, m, n, k, precision: case.precision }
+    Problem {
+        layout: Layout::new(case.format),
+        even_scales: true,
+        x: case.x,
+        m,
+        n,
+        k,
+        precision: case.precision,
+        gated: false,
+    }
 }
 
 fn replay(gpu: &Device, case: Case) -> Outcome {

@@ -18,6 +18,7 @@ mod experts;
 mod extremes;
 mod foreign;
 mod formats;
+mod fusions;
 mod graph;
 mod large;
 mod layers;
@@ -54,6 +55,7 @@ fn main() -> ExitCode {
     extremes::register(&mut suite);
     foreign::register(&mut suite);
     formats::register(&mut suite);
+    fusions::register(&mut suite);
     graph::register(&mut suite);
     large::register(&mut suite);
     layers::register(&mut suite);

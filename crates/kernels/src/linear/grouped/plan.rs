@@ -105,11 +105,20 @@ impl Groups {
         } else if few && self.matrices == 1 && self.used.is_none() && self.problem.m > 1 {
             // Its tokens get the bits that they have in a single product.
             self.problem.plan(gpu)
-        } else if few || (self.used.is_some() && self.load() <= STREAMING_LOAD) {
+        } else if self.streams() {
             self.streaming(gpu)
         } else {
             self.tiled(gpu)
         }
+    }
+
+    fn streams(&self) -> bool {
+        self.tokens() <= REPRODUCIBLE_TOKENS || (self.used.is_some() && self.load() <= STREAMING_LOAD)
+    }
+
+    /// As [`Problem::can_gate`], for experts.
+    pub fn can_gate(&self, gpu: &Gpu) -> bool {
+        self.used.is_some() && self.streams() && Problem { m: 1, ..self.problem }.can_gate(gpu)
     }
 
     /// The most rows in a listed job of a kernel for few tokens: one piece, unless many experts would need a second job.
@@ -124,22 +133,25 @@ impl Groups {
         let m = if direct { 1 } else { self.streamed_tokens() };
         // A few more jobs than expected must not start another wave.
         let jobs = if direct { self.problem.m } else { (self.expected_jobs(m) * 9 / 8).min(self.most_jobs(m)) };
-        let strip_bytes = u64::from(self.problem.chunks()) * u64::from(self.problem.layout.tile_bytes());
+        let matrices = self.problem.matrices();
+        let strip_bytes = u64::from(matrices * self.problem.chunks()) * u64::from(self.problem.layout.tile_bytes());
         let slots = 2 * gpu.multiprocessors;
         let time = |parts: &u32| {
             let waves = (u64::from(jobs) * u64::from(*parts)).div_ceil(slots.into());
             waves * (START_BYTES + u64::from(strips.div_ceil(*parts)) * strip_bytes)
         };
-        let fewest = if self.tokens() > REPRODUCIBLE_TOKENS { strips.div_ceil(SMALL_BLOCK_STRIPS) } else { 1 };
+        let fewest =
+            if self.tokens() > REPRODUCIBLE_TOKENS { strips.div_ceil(SMALL_BLOCK_STRIPS / matrices) } else { 1 };
         let row_parts = (1..=strips.min(slots)).min_by_key(time).expect("there is a strip").max(fewest);
         let (part, problem) = (strips.div_ceil(row_parts), Problem { m, ..self.problem });
-        let mut plans = (1..=BLOCK_WARPS / slice_warps).rev().filter_map(|widest| {
+        let mut plans = (1..=BLOCK_WARPS / slice_warps / matrices).rev().filter_map(|widest| {
             let (pieces, passes) = (m.div_ceil(PIECE_TOKENS), part.div_ceil(widest));
             let tile = StreamingTile {
                 pieces,
                 row_warps: part.div_ceil(passes),
                 warp_strips: 1,
                 slice_warps,
+                matrices,
                 split: 1,
                 resident: 2,
             };
@@ -157,9 +169,10 @@ impl Groups {
         if self.tokens() > REPRODUCIBLE_TOKENS {
             return 1;
         }
-        let lone_warps = self.used.unwrap_or(self.matrices).saturating_mul(self.problem.strips());
+        let lone_warps =
+            self.used.unwrap_or(self.matrices).saturating_mul(self.problem.matrices() * self.problem.strips());
         let wanted = (SATURATING_WARPS * gpu.multiprocessors).div_ceil(lone_warps);
-        let fitting = SLICED_BYTES / self.problem.layout.tile_bytes();
+        let fitting = SLICED_BYTES / self.problem.matrices() / self.problem.layout.tile_bytes();
         1 << wanted.min(self.problem.chunks() / 3).min(fitting).clamp(1, 4).ilog2()
     }
 

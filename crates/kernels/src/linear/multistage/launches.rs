@@ -11,7 +11,7 @@ use kukri_formats::DType;
 
 /// How a block stores its sums for [`combine`].
 const PARTIAL: Epilogue =
-    Epilogue { y: DType::F32, bias: None, residual: None, activation: None, paired: true, listed: false };
+    Epilogue { y: DType::F32, bias: None, residual: None, activation: None, gate: None, paired: true, listed: false };
 
 /// What a call's kernels depend on, beside the plan.
 pub(in crate::linear) struct Operands {
@@ -20,8 +20,8 @@ pub(in crate::linear) struct Operands {
     pub epilogue: Epilogue,
     /// What the stage kernel did first, if it ran.
     pub staging: Option<Staging>,
-    /// Runs of four of the caller's activations are contiguous, aligned and in order.
-    pub aligned: bool,
+    /// How the caller's activations would be staged.
+    pub own_staging: Staging,
 }
 
 impl Plan {
@@ -100,13 +100,7 @@ impl Plan {
     fn multiplier(&self, operands: &Operands, product: &Product) -> ProductKernel {
         let Operands { problem, decoder, .. } = *operands;
         let (tile, registers) = (self.tile, self.tile.shape(decoder).registers);
-        let inline = tile.inline.then(|| Staging {
-            from: problem.x,
-            to: decoder.half,
-            order: problem.layout.order(),
-            gathered: product.input.columns != 0,
-            ..Staging::inline(operands.aligned, problem.k, tile.warps(), registers)
-        });
+        let inline = tile.inline.then(|| operands.own_staging.inline(problem.k, tile.warps(), registers));
         ProductKernel {
             tile,
             // Integer products are the same for either kind of half.

@@ -139,18 +139,19 @@ impl Problem {
         if row_parts == 0 || !split.is_power_of_two() {
             return;
         }
-        let strips = self.strips().div_ceil(row_parts);
+        let (strips, matrices) = (self.strips().div_ceil(row_parts), self.matrices());
         for warp_strips in 1..=strips.min(2) {
             let one_pass = strips.div_ceil(warp_strips);
             let mut shapes: Vec<(u32, u32)> = [1, 2, 3, 4, 6, 8].map(|slice_warps| (one_pass, slice_warps)).into();
             if split == 1 {
                 // Fewer warps in several passes, where no fewer would do as well in as many.
                 let evens = |warps: &u32| one_pass.div_ceil(one_pass.div_ceil(*warps)) == *warps;
-                shapes.extend((4..one_pass.min(MAX_WARPS + 1)).filter(evens).map(|row_warps| (row_warps, 1)));
+                shapes
+                    .extend((4 / matrices..one_pass.min(MAX_WARPS + 1)).filter(evens).map(|row_warps| (row_warps, 1)));
             }
             for (row_warps, slice_warps) in shapes {
                 let (pieces, resident) = (self.m.div_ceil(PIECE_TOKENS), occupancy.resident());
-                let tile = StreamingTile { pieces, row_warps, warp_strips, slice_warps, split, resident };
+                let tile = StreamingTile { pieces, row_warps, warp_strips, slice_warps, matrices, split, resident };
                 if tile.warps() > MAX_WARPS || tile.slices() > self.chunks() || !tile.has_registers(self.decoder()) {
                     continue;
                 }

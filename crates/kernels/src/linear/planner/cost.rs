@@ -146,7 +146,7 @@ impl Problem {
         let ahead = pipeline.occupancy == Occupancy::Half || leaves_room;
         let mode = if ahead { Occupancy::Half } else { pipeline.occupancy } as usize;
 
-        let weight_bytes = real(self.strips()) * real(self.chunks()) * tile_bytes;
+        let weight_bytes = real(self.matrices() * self.strips()) * real(self.chunks()) * tile_bytes;
         let activation_bytes =
             real(work.steps) * in_block * real(work.tokens * CHUNK * 2) * blocks / real(work.sharers);
         let l2_bytes = activation_bytes + weight_bytes * real(self.m.div_ceil(work.tokens) - 1);
@@ -184,7 +184,7 @@ impl Problem {
             false => costs.first_byte * stage_bytes,
         };
         let cluster = costs.cluster * real(work.split * work.sharers).log2();
-        let inline = if let Plan::Streaming(tile, _) = *plan { self.inline_staging(tile, true) } else { None };
+        let inline = if let Plan::Streaming(tile, _) = *plan { self.inline_staging(tile) } else { None };
         let staging = inline
             .map_or(0.0, |staging| real(staging.later_trips(self.k)) * L2_TRIP + real(self.k) * working * INLINE_VALUE);
         let compute = costs.overhead[mode] + staging + start + steps + epilogue + cluster + costs.l2_byte * l2_bytes;
@@ -206,7 +206,8 @@ impl Problem {
         let tiles = pipeline.row_parts.saturating_mul(self.m.div_ceil(tokens));
         let turns = part.div_ceil(strips) * tiles.div_ceil(pipeline.blocks / split);
         let steps = turns.saturating_mul(self.chunks().div_ceil(slices));
-        let [stage_tiles, filled_tiles] = [strips, part.min(strips)].map(|strips| strips * slices / split);
+        let [stage_tiles, filled_tiles] =
+            [strips, part.min(strips)].map(|strips| self.matrices() * strips * slices / split);
         let last = (self.strips() - pipeline.full_parts * strips).div_ceil(pipeline.row_parts - pipeline.full_parts);
         let unused = if pipeline.full_parts > 0 { strips - last.next_multiple_of(4 * warp_tiles) } else { 0 };
         let last_turn_saving = NARROW_SAVING * f64::from(unused) / f64::from(strips);

@@ -2,14 +2,16 @@
 //!
 //! `candidates` lists the plans that are valid, and `cost` estimates their times.
 
+mod bundle;
 mod candidates;
 mod cost;
 mod gpu;
 
+pub use bundle::plan_bundle;
 pub use gpu::{Gpu, Kernels};
 
 use super::fragment::Decoder;
-use super::{Staging, StreamingTile, Tile, multistage, raw};
+use super::{Prologue, Staging, StreamingTile, Tile, multistage, raw};
 use crate::packed::{CHUNK, Layout, STRIP};
 use kukri_formats::DType;
 use kukri_ops::Precision;
@@ -31,6 +33,8 @@ pub struct Problem {
     pub n: u32,
     pub k: u32,
     pub precision: Precision,
+    /// Whether there are two matrices of N rows; see [`super::Gate`].
+    pub gated: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,8 +100,19 @@ impl Problem {
         self.x == DType::F32 && !self.stages_inline()
     }
 
-    pub(super) fn inline_staging(&self, tile: StreamingTile, aligned: bool) -> Option<Staging> {
-        self.stages_inline().then(|| Staging::inline(aligned, self.k, tile.warps(), tile.shape().registers))
+    pub(super) fn inline_staging(&self, tile: StreamingTile) -> Option<Staging> {
+        let staging = Staging::apart(DType::F32, DType::F16, true, Prologue::None, self.k);
+        self.stages_inline().then(|| staging.inline(self.k, tile.warps(), tile.shape().registers))
+    }
+
+    pub(super) fn matrices(&self) -> u32 {
+        1 + u32::from(self.gated)
+    }
+
+    /// Whether a kernel can take this problem with a gate. Only the streaming one can, with two stages of both matrices.
+    pub fn can_gate(&self, gpu: &Gpu) -> bool {
+        let is_quantized = self.layout.description().dense().is_none();
+        gpu.runs_hopper_kernels() && self.m <= REPRODUCIBLE_TOKENS && self.precision == Precision::Fast && is_quantized
     }
 
     /// The candidate with the lowest estimated time.
@@ -105,25 +120,27 @@ impl Problem {
         if self.precision == Precision::Exact {
             return Plan::Exact;
         }
-        let slices = (self.m <= REPRODUCIBLE_TOKENS).then(|| self.reproducible_slices(gpu));
-        self.fastest(&self.candidates(gpu), slices, gpu).expect("the smallest tiles fit every format").1
-    }
-
-    /// The slices of K fix the order of a sum, so one count must serve from the fewest tokens to the most.
-    fn reproducible_slices(&self, gpu: &Gpu) -> [u32; 2] {
-        let ends = [1, REPRODUCIBLE_TOKENS].map(|m| Problem { m, ..*self }).map(|end| (end, end.candidates(gpu)));
-        let total = |slices| {
-            let times = ends.iter().map(|(end, plans)| end.fastest(plans, Some(slices), gpu));
-            times.map(|best| best.map_or(f64::INFINITY, |(time, _)| time)).sum::<f64>()
+        let timed = |m| {
+            let problem = Problem { m, ..*self };
+            problem.candidates(gpu).into_iter().map(|plan| (problem.estimate(&plan, gpu), plan)).collect()
         };
-        let counts: std::collections::BTreeSet<_> = ends[1].1.iter().map(Plan::slicing).collect();
-        counts.into_iter().min_by(|&a, &b| total(a).total_cmp(&total(b))).expect("one slice is always possible")
+        let slicing = (self.m <= REPRODUCIBLE_TOKENS).then(|| reproducible_slicing(timed)).flatten();
+        fastest(&timed(self.m), slicing).expect("the smallest tiles fit every format").1
     }
+}
 
-    fn fastest(&self, plans: &[Plan], slices: Option<[u32; 2]>, gpu: &Gpu) -> Option<(f64, Plan)> {
-        let allowed = plans.iter().filter(|plan| slices.is_none_or(|slices| plan.slicing() == slices));
-        allowed.map(|plan| (self.estimate(plan, gpu), *plan)).min_by(|a, b| a.0.total_cmp(&b.0))
-    }
+/// The slices of K fix the order of a sum, so one count must serve from the fewest tokens to the most.
+fn reproducible_slicing(timed: impl Fn(u32) -> Vec<(f64, Plan)>) -> Option<[u32; 2]> {
+    let ends = [1, REPRODUCIBLE_TOKENS].map(timed);
+    let total = |slicing| Some(fastest(&ends[0], Some(slicing))?.0 + fastest(&ends[1], Some(slicing))?.0);
+    let counts: std::collections::BTreeSet<_> = ends[1].iter().map(|(_, plan)| plan.slicing()).collect();
+    let totals = counts.into_iter().filter_map(|slicing| Some((total(slicing)?, slicing)));
+    totals.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, slicing)| slicing)
+}
+
+fn fastest(timed: &[(f64, Plan)], slicing: Option<[u32; 2]>) -> Option<(f64, Plan)> {
+    let allowed = timed.iter().filter(|(_, plan)| slicing.is_none_or(|slicing| plan.slicing() == slicing));
+    allowed.min_by(|a, b| a.0.total_cmp(&b.0)).copied()
 }
 
 impl Plan {

@@ -38,7 +38,8 @@ impl RawCall {
         if op.ids_offset.is_none() {
             [op.batch[0].weight, op.batch[1].weight, _] = op.weight.strides();
         }
-        let call = Call { op, gain: Gain::unit(false), addresses: Addresses { weights: 0, ..addresses } };
+        let (gain, fusion) = (Gain::unit(false), Default::default());
+        let call = Call { op, gain, addresses: Addresses { weights: 0, ..addresses }, fusion };
         RawCall { call, blocks, address: addresses.weights }
     }
 
@@ -82,7 +83,12 @@ impl RawCall {
             Run {
                 pack: packed::pack(&rows.expect("the run lies within the blocks"), weight.rows()),
                 buffers,
-                call: Call { op, gain: Gain::Surveyed(reach), addresses: Addresses { weights: tiles, ..addresses } },
+                call: Call {
+                    op,
+                    gain: Gain::Surveyed(reach),
+                    addresses: Addresses { weights: tiles, ..addresses },
+                    ..self.call
+                },
             }
         })
     }

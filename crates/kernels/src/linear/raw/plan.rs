@@ -112,11 +112,9 @@ impl Plan {
         jobs: Jobs,
     ) -> Launch {
         let (tile, decoder) = (self.tile, problem.decoder());
-        let inline = staging.filter(|_| self.inline).map(|staging| {
-            let Staging { warps, runs, .. } =
-                Staging::inline(staging.aligned, problem.k, tile.warps(), tile.shape(problem.layout).registers);
-            Staging { warps, runs, ..staging }
-        });
+        let inline = staging
+            .filter(|_| self.inline)
+            .map(|staging| staging.inline(problem.k, tile.warps(), tile.shape(problem.layout).registers));
         let (staged, direct) = (staging.is_some_and(Staging::scales_tokens), jobs == Jobs::Direct);
         let kernel = Kernel { tile, decoder, epilogue, alignment: self.alignment(decoder), staged, inline, direct };
         let job_count = if jobs == Jobs::Tiles { product.output.m.div_ceil(self.tokens) } else { product.most_jobs };

@@ -1,6 +1,7 @@
 //! Passes that replace several steps by one. They know operations, and no models.
 
 mod epilogue;
+mod products;
 
 use super::program::Program;
 
@@ -8,7 +9,15 @@ use super::program::Program;
 type Pass = fn(&mut Program, usize) -> Option<()>;
 
 /// Later passes see what earlier ones made.
-const PASSES: &[Pass] = &[epilogue::into_norm, epilogue::into_product];
+const PASSES: &[Pass] = &[
+    epilogue::into_norm,
+    epilogue::into_product,
+    products::open,
+    products::gate,
+    products::siblings,
+    products::unit_as_prologue,
+    products::norm_as_prologue,
+];
 
 pub(super) fn all(program: &mut Program) {
     for pass in PASSES {
@@ -19,4 +28,5 @@ pub(super) fn all(program: &mut Program) {
             at = if pass(program, at).is_some() { at.saturating_sub(steps - program.steps.len()) } else { at + 1 };
         }
     }
+    products::look_ahead(program);
 }

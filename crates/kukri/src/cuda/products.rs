@@ -1,0 +1,104 @@
+//! Products that a graph has fused.
+
+use super::backend::{Cuda, call};
+use super::memory::Buffer;
+use super::weights::Packed;
+use crate::backend::{LinearOperands, Storage};
+use crate::step::Step;
+use crate::{Activation, Precision, Result};
+use kukri_kernels::linear::{Addresses, Ahead, Bundle, Call, Fusion, Gate, MAX_EXPERTS, Prologue, Stretch};
+use kukri_ops::LinearOp;
+
+/// Products of the same tokens. The step's inputs are [`Products::OTHER`], [`Products::UP`], and then those of each
+/// member's [`LinearOperands`]. Each member has an output.
+#[derive(Clone, Default)]
+pub(crate) struct Products {
+    pub members: Vec<LinearOp>,
+    pub prologue: Prologue,
+    pub epsilon: f32,
+    /// Where a norm's weight starts in its buffer.
+    pub other_byte: usize,
+    /// See [`Gate`]. There is then one member.
+    pub gate: Option<Activation>,
+    /// The weights of the next products, and how many of their bytes to send to L2.
+    pub ahead: (Vec<Storage>, usize),
+}
+
+impl Products {
+    /// The prologue's second operand.
+    pub const OTHER: usize = 0;
+    /// The second weight of a gate.
+    pub const UP: usize = 1;
+    pub const MEMBERS: usize = 2;
+
+    /// Whether this product can be a member.
+    pub fn takes(op: &LinearOp) -> bool {
+        op.weight.raw_offset().is_none()
+            && op.options.precision == Precision::Fast
+            && op.weight.matrices() <= MAX_EXPERTS
+    }
+
+    pub fn operands(step: &Step, member: usize) -> LinearOperands<'_> {
+        LinearOperands::new(&step.inputs[Products::MEMBERS + member * LinearOperands::INPUTS..], &step.outputs[member])
+    }
+
+    fn fusion(&self, step: &Step) -> Fusion {
+        let other = step.inputs[Products::OTHER].as_ref().map_or(0, |other| other.get::<Buffer>().address);
+        let gate = self.gate.map(|activation| {
+            let up = step.input(Products::UP).get::<Packed>();
+            Gate { activation, up: up.tiles.address, gain: up.gain }
+        });
+        let (prologue, epsilon) = (self.prologue, self.epsilon);
+        Fusion { prologue, other: other + self.other_byte as u64, epsilon, gate, ahead: Ahead::default() }
+    }
+
+    /// The same share of each weight, whose first bytes are its first columns.
+    fn ahead(&self) -> Ahead {
+        let (tiles, bytes) = (self.ahead.0.iter().map(|weight| &weight.get::<Packed>().tiles), self.ahead.1);
+        let all: usize = tiles.clone().map(|tiles| tiles.bytes).sum();
+        let share = |tiles: &Buffer| (tiles.bytes * bytes.min(all) / all / 16 * 16) as u32;
+        let mut stretches = tiles.map(|tiles| Stretch { address: tiles.address, bytes: share(tiles) });
+        let [first, second, third] = std::array::from_fn(|_| stretches.next().unwrap_or_default());
+        Ahead { first, second, third }
+    }
+}
+
+impl Cuda {
+    /// Whether one kernel can multiply the same tokens by both weights, as a [`Gate`].
+    pub fn can_gate(&self, op: &LinearOp, weights: [&Storage; 2]) -> bool {
+        let [gate, up] = weights.map(Storage::get::<Packed>);
+        let call = Call { op: *op, gain: gate.gain, addresses: Addresses::default(), fusion: Fusion::default() };
+        let suits = |gpu| match call.groups() {
+            Some(groups) => groups.can_gate(&gpu),
+            None => op.is_plain() && call.problem().can_gate(&gpu),
+        };
+        gate.order.is_none() && up.order.is_none() && self.context().gpu(self.kernels).is_ok_and(suits)
+    }
+
+    pub fn run_products(&self, products: &Products, step: &Step) -> Result<()> {
+        let (fusion, context) = (products.fusion(step), self.context());
+        let (mut calls, mut handles) = (Vec::new(), Vec::new());
+        for (member, op) in products.members.iter().enumerate() {
+            let operands = Products::operands(step, member);
+            calls.extend(Call { fusion, ..call(op, &operands) }.pieces());
+            handles.resize(calls.len(), self.suited_to(operands.weight.get::<Packed>().has_low_rank.get().copied()));
+        }
+        let joint = Bundle(&calls).problems().map(|problems| context.plan_bundle(problems, self.kernels));
+        let joint = joint.transpose()?.flatten();
+        let last_launch = if joint.is_some() { 0 } else { calls.len() - 1 };
+        calls[last_launch..].iter_mut().for_each(|call| call.fusion.ahead = products.ahead());
+
+        let apart = || calls.iter().zip(&handles).map(|(call, handle)| handle.plan(call)).collect();
+        let (bundle, is_joint, plans) = (Bundle(&calls), joint.is_some(), joint.map_or_else(apart, Ok)?);
+        let launches = |scratch| match is_joint {
+            true => bundle.joint_launches(&plans, scratch),
+            false => bundle.launches(&plans, scratch),
+        };
+        launches(0).iter().try_for_each(|launch| context.function(&launch.kernel).map(drop))?;
+        self.queue.submit(step.operands().chain(&products.ahead.0), bundle.scratch_bytes(&plans), |stream, scratch| {
+            // SAFETY: the views lie within their buffers, each plan is the planner's own, and none takes buffers.
+            let launch = |launch| unsafe { context.launch(launch, &[], stream, self.dependent) };
+            launches(scratch).iter().try_for_each(launch)
+        })
+    }
+}
