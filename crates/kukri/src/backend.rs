@@ -67,6 +67,7 @@ pub(crate) struct GemmOperands<'a> {
 pub(crate) trait Backend: Any + Send + Sync {
     fn id(&self) -> DeviceId;
     fn info(&self) -> Result<DeviceInfo>;
+    fn free_memory(&self) -> Result<u64>;
 
     /// A buffer whose contents the caller will overwrite.
     fn allocate(&self, bytes: usize) -> Result<Storage>;

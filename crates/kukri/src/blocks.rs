@@ -2,7 +2,7 @@
 
 use crate::step::Op;
 use crate::weight::stacked_shape;
-use crate::{Device, Format, Matrix, Result, Tensor, Weight};
+use crate::{Device, Error, Format, Matrix, Result, Tensor, Weight};
 use kukri_ops::{QuantizeOp, WeightView};
 use std::{fmt, ops::Range};
 
@@ -85,6 +85,21 @@ impl Blocks {
     /// A block with a value that is not finite, or too large for its scale, gets weights that are not finite.
     pub fn quantize_from(&self, x: &Tensor) -> Result<()> {
         self.write(x, None)
+    }
+
+    /// Replaces all the rows, which must lie with no gaps, after the work that is already queued.
+    pub fn write_bytes(&self, bytes: &[u8]) -> Result<()> {
+        let Weight { device, storage, view, .. } = &self.0;
+        let (span, expected) = (view.byte_span(), view.row_count() * view.row_bytes());
+        if span.len() != expected {
+            return Err(
+                kukri_ops::Error::View("these blocks have gaps; write to those that they came from".into()).into()
+            );
+        }
+        if bytes.len() != expected {
+            return Err(Error::DataLength { shape: view.shape(), expected, actual: bytes.len() });
+        }
+        device.immediate("writing blocks")?.overwrite(storage.settled()?, span.start, bytes)
     }
 
     pub(crate) fn write(&self, x: &Tensor, ids: Option<&Tensor>) -> Result<()> {

@@ -84,6 +84,11 @@ impl Device {
         self.0.info()
     }
 
+    /// The bytes that could be allocated now; zero where the system does not say.
+    pub fn free_memory(&self) -> Result<u64> {
+        self.0.free_memory()
+    }
+
     /// Refuses an operand that is on another device.
     pub(crate) fn check_holds(&self, operand: &'static str, device: &Device) -> Result<()> {
         let (actual, expected) = (device.id(), self.id());

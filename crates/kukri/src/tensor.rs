@@ -41,8 +41,8 @@ impl Tensor {
         Ok(tensor)
     }
 
-    /// A tensor that the caller fills before anyone reads it.
-    pub(crate) fn unwritten(device: &Device, shape: &[usize], dtype: DType) -> Result<Tensor> {
+    /// A tensor for an operation to write into. Until then its values may be anything.
+    pub fn unwritten(device: &Device, shape: &[usize], dtype: DType) -> Result<Tensor> {
         let view = View::contiguous(dtype, shape)?;
         Ok(Tensor { device: device.clone(), storage: device.allocate(view.byte_span().len())?, view })
     }

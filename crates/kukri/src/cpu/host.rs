@@ -14,6 +14,12 @@ pub fn memory_bytes() -> u64 {
     field("/proc/meminfo", "MemTotal").and_then(|size| kibibytes(&size)).unwrap_or(0)
 }
 
+/// Within a container's limit, and counting the files that are cached. Zero if unknown.
+pub fn free_bytes() -> u64 {
+    let limit = read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|bytes| bytes.trim().parse().ok());
+    field("/proc/meminfo", "MemAvailable").and_then(|size| kibibytes(&size)).unwrap_or(0).min(limit.unwrap_or(u64::MAX))
+}
+
 /// The largest cache that the first core uses.
 pub fn cache_bytes() -> u64 {
     let size = |index| read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{index}/size")).ok();

@@ -84,6 +84,10 @@ impl<S: Simd> Backend for Cpu<S> {
         })
     }
 
+    fn free_memory(&self) -> Result<u64> {
+        Ok(host::free_bytes())
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Storage> {
         Buffer::zeroed(bytes).map(Storage::new)
     }

@@ -113,6 +113,10 @@ impl Backend for Cuda {
         Ok(self.context().info.clone())
     }
 
+    fn free_memory(&self) -> Result<u64> {
+        Ok(self.context().free_memory()?)
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Storage> {
         Ok(Storage::new(Buffer::allocate(&self.queue.stream, bytes)?))
     }

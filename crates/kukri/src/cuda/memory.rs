@@ -183,6 +183,17 @@ impl Drop for Buffer {
 }
 
 impl Context {
+    /// With what the pool holds but does not use.
+    pub fn free_memory(&self) -> Result<u64, Error> {
+        use sys::CUmemPool_attribute::{CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, CU_MEMPOOL_ATTR_USED_MEM_CURRENT};
+        let (_bound, doing) = (self.bind()?, "asking about memory");
+        // SAFETY: the pool is alive, and both attributes are 64-bit counts.
+        let pooled =
+            |what| unsafe { query(doing, |out: *mut u64| sys::cuMemPoolGetAttribute(self.pool.0, what, out.cast())) };
+        let (held, used) = (pooled(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?, pooled(CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?);
+        Ok(result::mem_get_info().during(doing)?.0 as u64 + held.saturating_sub(used))
+    }
+
     /// Queues the zeroing of the two words that packing raises.
     ///
     /// # Safety
