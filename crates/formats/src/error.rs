@@ -49,6 +49,8 @@ pub enum Error {
     NotAMatrix { name: String, shape: Vec<usize> },
     #[error("tensor {name:?} is already {format}, and weights are never requantized: use it as {format}")]
     AlreadyQuantized { name: String, format: Format },
+    #[error("a GGUF file cannot hold {0}: choose one of ggml's types, such as q4_k or q8_0")]
+    NotInGguf(Format),
 }
 
 /// Why a file or folder is no usable checkpoint.
@@ -57,6 +59,8 @@ pub enum Error {
 pub enum FileProblem {
     #[error("{0}: check the path and its permissions")]
     Unreadable(std::io::Error),
+    #[error("cannot write it ({0}): check the path, its permissions and the free space")]
+    Unwritable(std::io::Error),
     #[error("this is a Git LFS pointer, not the weights: run `git lfs pull`, or download the file itself")]
     LfsPointer,
     #[error("wrong magic number \"{}\": give a GGUF or safetensors file, converting other kinds first", .0.escape_ascii())]

@@ -114,6 +114,11 @@ impl<'a> Matrix<'a> {
         Matrix { bytes: bytes.into(), order: self.order.clone(), ..*self }
     }
 
+    /// With its own copy of bytes that it borrowed.
+    pub fn into_owned(self) -> Matrix<'static> {
+        Matrix { bytes: self.bytes.into_owned().into(), order: self.order, ..self }
+    }
+
     pub fn format(&self) -> Format {
         self.format
     }

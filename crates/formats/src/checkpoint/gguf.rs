@@ -7,7 +7,7 @@ use crate::FileProblem::{self, Damaged, Truncated};
 
 type Result<T> = std::result::Result<T, FileProblem>;
 
-const DEFAULT_ALIGNMENT: usize = 32;
+pub(super) const DEFAULT_ALIGNMENT: usize = 32;
 const MAX_AXES: usize = 4;
 
 pub(super) fn read_header(file: &[u8]) -> Result<Header> {

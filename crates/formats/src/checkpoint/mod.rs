@@ -12,10 +12,12 @@ mod safetensors;
 mod splits;
 mod tensor;
 mod value;
+mod writer;
 
-pub use layers::CONFIG_FILES;
+pub use layers::{CONFIG_FILES, read_settings};
 pub use tensor::{Encoding, StoredTensor};
 pub use value::Value;
+pub use writer::{NewTensor, Piece, write_gguf};
 
 use crate::{Error, Result};
 use file::{Files, Place};
@@ -65,6 +67,10 @@ impl Checkpoint {
     /// The files, in order; there is at least one.
     pub fn paths(&self) -> impl ExactSizeIterator<Item = &Path> {
         self.files.all().iter().map(|file| file.path.as_path())
+    }
+
+    pub fn is_gguf(&self) -> bool {
+        self.files.first().is_gguf()
     }
 
     /// The metadata of the first file, where a model's keys are.

@@ -94,7 +94,14 @@ impl<'a> StoredTensor<'a> {
 
     /// A dense tensor, quantized as by [`Matrix::quantize`].
     pub fn quantize(&self, format: Format) -> Result<Matrix<'static>> {
-        let [rows, columns] = self.matrix_shape()?;
+        self.matrix_shape()?;
+        self.quantize_stacked(format)
+    }
+
+    /// The same for a stack, as one matrix of all its rows.
+    pub fn quantize_stacked(&self, format: Format) -> Result<Matrix<'static>> {
+        let (&columns, leading) = self.shape.split_last().ok_or_else(|| self.not_a_matrix())?;
+        let rows = leading.iter().product();
         let dtype = match self.format()? {
             Format::Dense(dtype) => dtype,
             format => return Err(Error::AlreadyQuantized { name: self.name.to_owned(), format }),

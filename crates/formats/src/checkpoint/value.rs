@@ -23,6 +23,25 @@ impl Value {
             _ => None,
         }
     }
+
+    /// A number of any type.
+    pub fn as_f64(&self) -> Option<f64> {
+        match *self {
+            Value::Unsigned(value) => Some(value as f64),
+            Value::Signed(value) => Some(value as f64),
+            Value::F32(value) => Some(value.into()),
+            Value::F64(value) => Some(value),
+            _ => None,
+        }
+    }
+
+    pub fn as_text(&self) -> Option<&str> {
+        if let Value::Text(text) = self { Some(text) } else { None }
+    }
+
+    pub fn as_array(&self) -> Option<&[Value]> {
+        if let Value::Array(values) = self { Some(values) } else { None }
+    }
 }
 
 /// Text is not escaped. A long array shows its first elements and its length.

@@ -22,7 +22,7 @@ use parts::Parts;
 use rayon::prelude::*;
 use settings::Config;
 
-pub use settings::CONFIG_FILES;
+pub use settings::{CONFIG_FILES, read_settings};
 
 type Result<T> = std::result::Result<T, LayerProblem>;
 

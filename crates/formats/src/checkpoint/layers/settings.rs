@@ -22,7 +22,8 @@ pub struct Settings<'a>(Vec<&'a Value>);
 impl Config {
     pub fn beside(weights: &Path) -> Result<Config> {
         let [model, gptq, awq] = CONFIG_FILES.map(|name| {
-            read(&weights.with_file_name(name)).map_err(|cause| LayerProblem::Settings(format!("{name}: {cause}")))
+            read_settings(&weights.with_file_name(name))
+                .map_err(|cause| LayerProblem::Settings(format!("{name}: {cause}")))
         });
         Ok(Config([model?, gptq?, awq?]))
     }
@@ -71,7 +72,8 @@ impl Config {
     }
 }
 
-fn read(path: &Path) -> std::result::Result<Value, String> {
+/// A JSON file as editors and Python write it, or the cause of its refusal. Null where there is no such file.
+pub fn read_settings(path: &Path) -> std::result::Result<Value, String> {
     match file::map(path) {
         Ok(bytes) if bytes.len() > MAX_CONFIG_BYTES => Err(format!("more than {MAX_CONFIG_BYTES} bytes")),
         Ok(bytes) => file::json(&bytes).map_err(|error| error.to_string()),
