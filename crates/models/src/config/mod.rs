@@ -1,0 +1,105 @@
+//! A model's sizes and settings, whichever kind of file they came from.
+
+mod gguf;
+mod hub;
+mod settings;
+
+pub(crate) use hub::llama3_factors;
+
+use crate::{Error, Result};
+use kukri::formats::Checkpoint;
+use kukri::layer::RopeOptions;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Architecture {
+    /// With Mistral and SmolLM2.
+    Llama,
+    /// Adds biases to the queries, keys and values.
+    Qwen2,
+    /// Norms each head of the queries and keys instead.
+    Qwen3,
+    Qwen3Moe,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Config {
+    pub architecture: Architecture,
+    pub vocabulary: usize,
+    /// The values of a token between layers.
+    pub width: usize,
+    /// The values between the up and down projections of a layer without experts.
+    pub inner_width: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub layers: Vec<LayerConfig>,
+    pub experts: Experts,
+    /// The longest sequence that the model was made for.
+    pub context: usize,
+    pub epsilon: f32,
+    pub rope: RopeOptions,
+    /// What divides each pair's frequency, in Llama 3.
+    pub rope_factors: Option<Vec<f32>>,
+    /// Whether the embeddings are also the output's weights.
+    pub tied: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LayerConfig {
+    /// How many tokens a token sees, counting itself, if not all before it.
+    pub window: Option<usize>,
+    pub has_experts: bool,
+}
+
+/// Of the layers that have any.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Experts {
+    pub count: usize,
+    /// By each token.
+    pub used: usize,
+    pub inner_width: usize,
+    /// Whether the weights of a token's experts are scaled to sum to one.
+    pub normalized: bool,
+}
+
+impl Architecture {
+    const ALL: [Architecture; 4] = [Self::Llama, Self::Qwen2, Self::Qwen3, Self::Qwen3Moe];
+
+    /// As GGUF spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Architecture::Llama => "llama",
+            Architecture::Qwen2 => "qwen2",
+            Architecture::Qwen3 => "qwen3",
+            Architecture::Qwen3Moe => "qwen3moe",
+        }
+    }
+
+    fn named(name: &str) -> Result<Architecture> {
+        let found = Architecture::ALL.into_iter().find(|architecture| architecture.name() == name);
+        found.ok_or_else(|| Error::Unsupported(format!("the architecture {name:?}")))
+    }
+
+    pub(crate) fn norms_heads(self) -> bool {
+        matches!(self, Architecture::Qwen3 | Architecture::Qwen3Moe)
+    }
+}
+
+impl Config {
+    pub(crate) fn of(checkpoint: &Checkpoint) -> Result<Config> {
+        let config = if checkpoint.is_gguf() { gguf::read(checkpoint)? } else { hub::read(checkpoint)? };
+        let Config { heads, kv_heads, head_size, experts: Experts { count, used, .. }, .. } = config;
+        if !heads.is_multiple_of(kv_heads) {
+            return Err(Error::Settings(format!("{kv_heads} KV heads do not divide {heads} heads")));
+        }
+        if used > count {
+            return Err(Error::Settings(format!("a token uses {used} of {count} experts")));
+        }
+        if !(40..=256).contains(&head_size) || !head_size.is_multiple_of(8) {
+            return Err(Error::Unsupported(format!("heads of {head_size} values")));
+        }
+        Ok(config)
+    }
+}
