@@ -3,18 +3,25 @@
 mod bench;
 mod devices;
 mod inspect;
+mod model;
+mod progress;
 mod source;
 mod table;
 mod text;
 
-use clap::{Parser, Subcommand, error::ErrorKind};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind};
+use std::env;
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 use table::Output;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-/// Quantized matrix products for LLM inference, on CUDA and the CPU.
+/// llama.cpp's flags of one dash and several letters, which clap knows with two dashes.
+const LLAMA_CPP_FLAGS: [&str; 5] = ["-fa", "-nv", "-ctk", "-ctv", "-ub"];
+
+/// Quantized LLM inference and its kernels, on CUDA and the CPU.
 #[derive(Parser)]
 #[command(name = "kukri", version)]
 struct Cli {
@@ -26,10 +33,21 @@ struct Cli {
     /// Log to standard error, including the plan chosen for each product
     #[arg(short, long, global = true, display_order = 100)]
     verbose: bool,
+    /// The CPU's threads [default: every core]
+    #[arg(short, long, global = true, value_parser = clap::value_parser!(u16).range(1..=1024), display_order = 100)]
+    threads: Option<u16>,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    /// Generate text from a model
+    Run(Box<model::run::Args>),
+    /// Measure a model's perplexity on a text, as llama.cpp does
+    Perplexity(Box<model::perplexity::Args>),
+    /// Time the verification of N tokens at once, as in speculative decoding; lists such as `-nv 4,8` sweep
+    VerifyBench(Box<model::verify::Args>),
+    /// Write a GGUF file with a real model's shapes and random weights
+    Synth(model::synth::Args),
     /// List this machine's devices and the kernels that apply to each
     Devices,
     /// List the tensors or the metadata of a GGUF or safetensors checkpoint
@@ -45,17 +63,25 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
+    let Cli { command, output, verbose, threads } = match parse() {
         Ok(cli) => cli,
         Err(error) => return usage_error(error),
     };
-    log_to_stderr(if cli.verbose { LevelFilter::DEBUG } else { LevelFilter::WARN });
-    let result = match cli.command {
-        Command::Devices => devices::run(cli.output),
-        Command::Inspect(args) => inspect::run(&args, cli.output),
-        Command::Bench(benchmark) => bench::run(&benchmark, cli.output),
-        Command::Blas(command) => bench::blas::run(&command, cli.output),
-        Command::Roofline(args) => bench::roofline::run(&args, cli.output),
+    for (threads, variable) in threads.iter().flat_map(|n| [(n, "KUKRI_THREADS"), (n, "RAYON_NUM_THREADS")]) {
+        // SAFETY: no other thread has started.
+        unsafe { env::set_var(variable, threads.to_string()) };
+    }
+    log_to_stderr(if verbose { LevelFilter::DEBUG } else { LevelFilter::WARN });
+    let result = match command {
+        Command::Run(args) => model::run::run(&args),
+        Command::Perplexity(args) => model::perplexity::run(&args, output),
+        Command::VerifyBench(args) => model::verify::run(&args, output),
+        Command::Synth(args) => model::synth::run(&args),
+        Command::Devices => devices::run(output),
+        Command::Inspect(args) => inspect::run(&args, output),
+        Command::Bench(benchmark) => bench::run(&benchmark, output),
+        Command::Blas(command) => bench::blas::run(&command, output),
+        Command::Roofline(args) => bench::roofline::run(&args, output),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -63,6 +89,27 @@ fn main() -> ExitCode {
             report("error", error);
             ExitCode::FAILURE
         }
+    }
+}
+
+fn parse() -> Result<Cli, clap::Error> {
+    let mut arguments: Vec<OsString> = env::args_os().collect();
+    for index in 1..arguments.len() {
+        let flag = arguments[index]
+            .to_str()
+            .filter(|text| text.split('=').next().is_some_and(|name| LLAMA_CPP_FLAGS.contains(&name)));
+        if let Some(flag) = flag.filter(|_| arguments[index - 1] != "-p" && arguments[index - 1] != "--prompt") {
+            arguments[index] = format!("-{flag}").into();
+        }
+    }
+    let matches = Cli::command().try_get_matches_from(arguments)?;
+    // In `synth`, `-o` names a file, which is no form of table.
+    match Command::from_arg_matches(&matches)? {
+        command @ Command::Synth(_) => {
+            let (verbose, threads) = (matches.get_flag("verbose"), matches.get_one("threads").copied());
+            Ok(Cli { command, output: Output::Md, verbose, threads })
+        }
+        _ => Cli::from_arg_matches(&matches),
     }
 }
 

@@ -1,8 +1,10 @@
 //! Where a checkpoint comes from: a path, or the Hugging Face hub.
 
+use crate::progress::Download;
 use anyhow::{Result, anyhow, ensure};
 use hf_hub::{HFClientSync, HFResult};
 use kukri::formats::checkpoint::{CONFIG_FILES, Checkpoint};
+use kukri_models::TOKENIZER_FILES;
 use std::path::{Path, PathBuf};
 
 pub fn open(source: &Path) -> Result<Checkpoint> {
@@ -36,16 +38,18 @@ impl HubId<'_> {
         (is_name(owner) && is_name(name) && !is_local).then_some(HubId { owner, name, file })
     }
 
-    /// Which of the repository's files to fetch, and which of those to leave. Safetensors need their settings.
+    /// Which of the repository's files to fetch, and which of those to leave. Safetensors need their settings and tokenizer.
     fn patterns(&self) -> (Vec<String>, Vec<String>) {
+        let beside = CONFIG_FILES.into_iter().chain(TOKENIZER_FILES);
         let Some(file) = self.file else {
-            let wanted = ["*.safetensors", "*.safetensors.index.json"].into_iter().chain(CONFIG_FILES);
-            return (wanted.map(String::from).collect(), vec!["*/*".into()]);
+            // Mistral's repositories have the weights a second time, under other names.
+            let wanted = ["*.safetensors", "*.safetensors.index.json"].into_iter().chain(beside);
+            return (wanted.map(String::from).collect(), ["*/*", "consolidated*"].map(String::from).into());
         };
         let mut wanted = vec![file.replace("-00001-of-", "-*-of-")];
         if file.ends_with(".safetensors") {
             let folder = &file[..file.rfind('/').map_or(0, |slash| slash + 1)];
-            wanted.extend(CONFIG_FILES.map(|name| format!("{folder}{name}")));
+            wanted.extend(beside.map(|name| format!("{folder}{name}")));
         }
         (wanted, vec![])
     }
@@ -54,7 +58,8 @@ impl HubId<'_> {
     fn download(&self) -> HFResult<PathBuf> {
         let (wanted, unwanted) = self.patterns();
         let repository = HFClientSync::new()?.model(self.owner, self.name);
-        let fetched = repository.snapshot_download().allow_patterns(wanted).ignore_patterns(unwanted).send();
+        let fetched = repository.snapshot_download().allow_patterns(wanted).ignore_patterns(unwanted);
+        let fetched = fetched.progress(Download::default()).send();
         let cached = || repository.snapshot_download().local_files_only(true).send();
         let folder = fetched.or_else(|error| cached().map_err(|_| error))?;
         Ok(folder.join(self.file.unwrap_or_default()))

@@ -67,12 +67,17 @@ impl Output {
             Output::Csv => csv(&names, &rows)?,
             Output::Json => json(&names, &rows)?,
         };
-        match io::stdout().write_all(table.as_bytes()) {
-            Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-                Err(anyhow!("cannot write the table: {error}: check where standard output goes"))
-            }
-            _ => Ok(()),
+        write(&table).map(drop)
+    }
+
+    /// Writes lines after a table: below it in Markdown, and to standard error where programs read the table.
+    pub fn append(self, lines: &str) -> Result<()> {
+        if self == Output::Md {
+            write(&format!("\n{lines}\n"))?;
+        } else {
+            let _ = writeln!(io::stderr(), "{lines}");
         }
+        Ok(())
     }
 
     /// Prints and returns the rows that `measure` adds. They are worth printing even if a later one cannot run.
@@ -87,6 +92,16 @@ impl Output {
             self.print(columns, &rows)?;
         }
         outcome.map(|()| rows)
+    }
+}
+
+/// Writes to standard output at once, and returns whether anyone still reads it.
+pub fn write(text: &str) -> Result<bool> {
+    let mut stdout = io::stdout();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        Err(error) => Err(anyhow!("cannot write the result: {error}: check where standard output goes")),
     }
 }
 

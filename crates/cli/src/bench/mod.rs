@@ -11,6 +11,7 @@ mod pack;
 pub mod roofline;
 mod timing;
 
+use crate::model::rates;
 use crate::table::Output;
 use anyhow::Result;
 use std::time::Duration;
@@ -25,6 +26,8 @@ pub enum Benchmark {
     Ops(Box<ops::Args>),
     /// Packing a file's blocks, already on the device, into the layout of the kernels
     Pack(Box<pack::Args>),
+    /// A whole model's rates on prompts and in decoding; lists such as `-p 512,4096` sweep
+    Model(Box<rates::Args>),
 }
 
 pub fn run(benchmark: &Benchmark, output: Output) -> Result<()> {
@@ -33,10 +36,11 @@ pub fn run(benchmark: &Benchmark, output: Output) -> Result<()> {
         Benchmark::Attention(args) => attention::run(args, output),
         Benchmark::Ops(args) => ops::run(args, output),
         Benchmark::Pack(args) => pack::run(args, output),
+        Benchmark::Model(args) => rates::run(args, output),
     }
 }
 
-fn median(times: &mut [Duration]) -> Duration {
+pub fn median(times: &mut [Duration]) -> Duration {
     times.sort_unstable();
     (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2
 }

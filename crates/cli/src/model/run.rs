@@ -1,0 +1,88 @@
+//! `kukri run`.
+
+use super::{Flags, tokens};
+use crate::progress::Progress;
+use crate::{report, table};
+use anyhow::{Result, ensure};
+use kukri::DeviceId;
+use kukri_models::{Sampler, Session};
+use std::io::{self, IsTerminal};
+use std::time::{Duration, Instant};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: Flags,
+    /// A message to the model, or with --raw the text to continue
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: String,
+    /// The most tokens to generate
+    #[arg(short, long, value_name = "N", default_value = "512", value_parser = tokens(1))]
+    n_predict: usize,
+    /// The most tokens of prompt and reply together [default: the model's]
+    #[arg(short, long, value_name = "TOKENS", value_parser = tokens(1))]
+    ctx_size: Option<usize>,
+    /// The temperature; 0 takes the likeliest token
+    #[arg(long, value_name = "T", default_value = "0", allow_negative_numbers = true)]
+    temp: f32,
+    /// Makes sampling repeatable [default: random]
+    #[arg(short, long)]
+    seed: Option<u64>,
+    /// Skip the model's chat template
+    #[arg(long)]
+    raw: bool,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let started = Instant::now();
+    let mut sampler = Sampler::new(args.temp, args.seed.unwrap_or_else(rand::random))?;
+    let (opened, (tokenizer, prompt)) = args.model.open(|source| {
+        let tokenizer = source.tokenizer()?;
+        let prompt = if args.raw { tokenizer.encode(&args.prompt) } else { tokenizer.encode_chat(&args.prompt) }?;
+        Ok((tokenizer, prompt))
+    })?;
+    let (count, most) = (prompt.len(), opened.source.config().context.min(args.ctx_size.unwrap_or(usize::MAX)));
+    ensure!(count > 0, "the prompt has no tokens: give some text with -p");
+    ensure!(count <= most, "the prompt has {count} tokens, more than the context of {most}: shorten it");
+
+    // The last token is printed, and never enters the cache.
+    let model = opened.load(most.min(count + args.n_predict - 1))?;
+    let mut session = Session::new(&model)?;
+    let mut prepare = || -> Result<()> {
+        if session.context() > count {
+            session.prepare(count, 1, sampler.wanted())?;
+        }
+        Ok(session.prepare(0, count, sampler.wanted()).map(drop)?)
+    };
+    if model.device().id() == DeviceId::Cpu { prepare() } else { Progress::during("compiling kernels", prepare) }?;
+
+    let ready = started.elapsed();
+    let mut token = sampler.next(&mut session, &prompt)?;
+    let (first, mut text, is_terminal) = (started.elapsed(), tokenizer.stream(&prompt), io::stdout().is_terminal());
+    while !tokenizer.is_end(token) {
+        let mut piece = text.push(token)?;
+        // A model's text must not drive the terminal.
+        piece.retain(|c| !is_terminal || !c.is_control() || c == '\n' || c == '\t');
+        if !table::write(&piece)? || session.length() == session.context() {
+            break;
+        }
+        token = sampler.next(&mut session, &[token])?;
+    }
+    let (decoded, last) = (session.length() - count, started.elapsed());
+    table::write("\n")?;
+
+    if !tokenizer.is_end(token) && session.length() == most && decoded + 1 < args.n_predict {
+        report("note", format!("the reply filled the context of {most} tokens"));
+    }
+    report("ready", format!("{:.2} s, on {}", ready.as_secs_f64(), model.device().id()));
+    report("prompt", rate(count, first - ready));
+    report("first token", format!("{:.2} s from the start", first.as_secs_f64()));
+    if decoded > 0 {
+        report("decode", rate(decoded, last - first));
+    }
+    Ok(())
+}
+
+fn rate(tokens: usize, time: Duration) -> String {
+    format!("{tokens} tokens in {:.1} ms, {:.1} tokens/s", time.as_secs_f64() * 1e3, tokens as f64 / time.as_secs_f64())
+}
