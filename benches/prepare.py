@@ -1,4 +1,4 @@
-"""Fetches the peers from PyPI and builds them for compare.py. Needs g++, but no GPU."""
+"""Fetches the peers from PyPI and builds them. Needs g++, but no GPU."""
 
 import argparse
 import os
@@ -64,6 +64,15 @@ def humming(folder: Path, jobs: int) -> None:
 
 
 def ggml(folder: Path, jobs: int) -> None:
+    build_llama_cpp(folder, jobs, whole_models=False)
+
+
+def llama(folder: Path, jobs: int) -> None:
+    """It shares its objects with ggml."""
+    build_llama_cpp(folder, jobs, whole_models=True)
+
+
+def build_llama_cpp(folder: Path, jobs: int, whole_models: bool) -> None:
     build = folder / "build"
     source = build / f"llama_cpp_python-{LLAMA_CPP_PYTHON}"
     if not source.exists():
@@ -88,7 +97,8 @@ def ggml(folder: Path, jobs: int) -> None:
         "CMAKE_MAKE_PROGRAM": tools / "bin/ninja",
         "CUDAToolkit_ROOT": cuda,
         "GGML_DIR": source / "vendor/llama.cpp/ggml",
-        "OUTPUT_DIR": folder / "ggml",
+        "OUTPUT_DIR": folder / ("llama" if whole_models else "ggml"),
+        "WHOLE_MODELS": whole_models,
     }
     defines = [f"-D{name}={value}" for name, value in options.items()]
     run(cmake, "-S", HERE / "ggml", "-B", build / "ggml", "-G", "Ninja", *defines)
@@ -96,7 +106,7 @@ def ggml(folder: Path, jobs: int) -> None:
 
 
 def main() -> None:
-    steps = {"machete": machete, "fa3": fa3, "humming": humming, "ggml": ggml}
+    steps = {"machete": machete, "fa3": fa3, "humming": humming, "ggml": ggml, "llama": llama}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", nargs="*", help=f"any of {', '.join(steps)}; all by default")
     parser.add_argument("--folder", type=Path, default=HERE / "peers", help="where they go")

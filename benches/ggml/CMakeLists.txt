@@ -1,4 +1,5 @@
-# ggml's own build, cut to the CUDA sources that quantized products and attention need.
+# ggml's own build, cut to the CUDA sources that quantized products and attention need. With
+# WHOLE_MODELS, also llama.cpp and the sources that Llama and Qwen3-MoE need.
 cmake_minimum_required(VERSION 3.24)
 project(ggml_peer C CXX)
 
@@ -25,13 +26,34 @@ set(products "ggml-cuda|convert|fwht|mmf|mmid|mmvf|mmvq|mmq|quantize|mmq-instanc
 # fattn.cu takes the address of every vector kernel, so those cannot bind lazily. The others here
 # serve 3 or more queries, with 3 or 4 heads to a KV head.
 set(attention "fattn|fattn-vec-instance-.*|fattn-mma-f16-instance-ncols1_(4|8|16)-ncols2_4")
-list(FILTER sources INCLUDE REGEX "/(${products}|${attention})\\.cu$")
+set(wanted "${products}|${attention}")
+if(WHOLE_MODELS)
+    string(APPEND wanted "|binbcast|cpy|getrows|norm|rope|scale|set-rows|unary")
+    string(APPEND wanted "|argsort|clamp|moe-weighted-reduction|softmax|sumrows|topk-moe")
+    # The f32 router at 4, 8 and 16 tokens; attention for 2 queries, and with 8 heads to a KV head.
+    string(APPEND wanted "|mmf-instance-ncols_(4|8|16)")
+    string(APPEND wanted "|fattn-mma-f16-instance-ncols1_(2-ncols2_4|[1248]-ncols2_8)")
+endif()
+list(FILTER sources INCLUDE REGEX "/(${wanted})\\.cu$")
 set_target_properties(ggml-cuda PROPERTIES SOURCES "${sources}")
 target_link_options(ggml-cuda PRIVATE -s LINKER:-z,lazy)
 
-foreach(worker matmul attention)
-    add_executable(ggml_${worker} ${worker}.cpp)
-    target_compile_features(ggml_${worker} PRIVATE cxx_std_17)
-    target_link_libraries(ggml_${worker} PRIVATE ggml-base ${CMAKE_DL_LIBS})
-    add_dependencies(ggml_${worker} ggml-cuda)
-endforeach()
+function(add_worker name source)
+    add_executable(${name} ${source})
+    target_compile_features(${name} PRIVATE cxx_std_17)
+    target_link_libraries(${name} PRIVATE ${ARGN} ${CMAKE_DL_LIBS})
+    add_dependencies(${name} ggml-cuda)
+endfunction()
+
+if(WHOLE_MODELS)
+    add_subdirectory(${GGML_DIR}/.. llama EXCLUDE_FROM_ALL)
+    add_worker(llama_model model.cpp llama)
+    add_dependencies(llama_model ggml-cpu)
+    set_target_properties(llama PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${OUTPUT_DIR})
+    target_link_options(llama PRIVATE -s)
+    # The worker stands in for one function of ggml-cuda, to send prompts through cuBLAS.
+    set_target_properties(llama_model PROPERTIES ENABLE_EXPORTS ON)
+else()
+    add_worker(ggml_matmul matmul.cpp ggml-base)
+    add_worker(ggml_attention attention.cpp ggml-base)
+endif()
