@@ -28,6 +28,8 @@ pub enum Error {
         "this tensor belongs to a graph whose recording failed or has not ended: use it once Graph::record has succeeded"
     )]
     Unrecorded,
+    #[error("the tuning profile cannot be saved ({0}): set KUKRI_CACHE to a folder that can be written")]
+    Profile(std::io::Error),
     #[error("{device} has too little free memory for {} MiB more: close other programs, or use smaller weights or fewer tokens", bytes.div_ceil(1 << 20))]
     OutOfMemory { device: DeviceId, bytes: usize },
 }

@@ -46,7 +46,7 @@ pub use blocks::Blocks;
 pub use device::{Ceilings, Device, DeviceId, DeviceInfo};
 pub use error::{Error, Result};
 pub use formats::{DType, Format, Matrix};
-pub use graph::{Graph, Profile};
+pub use graph::{Graph, Profile, Trial, tune};
 pub use host::HostBuffer;
 pub use indices::Indices;
 pub use linear::{Linear, linear, moe_linear};

@@ -2,7 +2,7 @@
 
 use super::job::Jobs;
 use super::pipelined::Part;
-use super::{Call, Plan, Problem};
+use super::{Call, Plan, Question};
 use crate::{Kernel, Launch};
 
 /// Each call is its own only piece.
@@ -10,19 +10,20 @@ use crate::{Kernel, Launch};
 pub struct Bundle<'a>(pub &'a [Call]);
 
 impl Bundle<'_> {
-    /// What [`super::plan_bundle`] is asked, unless one launch cannot take these calls.
-    pub fn problems(&self) -> Option<Vec<Problem>> {
+    /// What the planner is asked, unless one launch cannot take these calls.
+    pub fn question(&self) -> Option<Question> {
         let is_simple = |call: &Call| {
             !call.is_grouped() && call.addresses.columns.is_none() && call.problem().m as usize == call.op.m()
         };
-        self.0.iter().all(is_simple).then(|| self.0.iter().map(Call::problem).collect())
+        (self.0.len() > 1 && self.0.iter().all(is_simple))
+            .then(|| Question::Bundle(self.0.iter().map(Call::problem).collect()))
     }
 
     pub fn scratch_bytes(&self, plans: &[Plan]) -> usize {
         self.0.iter().zip(plans).map(|(call, plan)| call.scratch_bytes(plan)).max().unwrap_or(0)
     }
 
-    /// For the plans of [`super::plan_bundle`].
+    /// For the plans that answer [`Bundle::question`].
     pub fn joint_launches(&self, plans: &[Plan], scratch: u64) -> Vec<Launch> {
         let (mut staging, mut parts) = (None, Vec::new());
         for (call, plan) in self.0.iter().zip(plans) {

@@ -31,7 +31,7 @@ pub use grouped::{Groups, MAX_EXPERTS, Routing};
 pub use launches::{Addresses, Call};
 pub use pipelined::{MAX_MEMBERS, Member, PipelinedKernel};
 pub(crate) use planner::REPRODUCIBLE_TOKENS;
-pub use planner::{Gpu, Kernels, Occupancy, Pipeline, Plan, Problem, plan_bundle};
+pub use planner::{Answer, Gpu, Kernels, Occupancy, Pipeline, Plan, Problem, Question, Slicing};
 pub use prologue::{MAX_NORM_COLUMNS, Prologue};
 pub(crate) use stage::StageArguments;
 pub use stage::Staging;

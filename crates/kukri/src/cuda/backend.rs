@@ -4,16 +4,17 @@ use super::context::Context;
 use super::error::During;
 use super::memory::Buffer;
 use super::pinned::Pinned;
+use super::planner::Planner;
 use super::queue::Queue;
 use super::weights::Packed;
 use crate::backend::{AttentionOperands, Backend, GemmOperands, HostMemory, LinearOperands, Storage};
 use crate::cpu::zeroed;
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use cudarc::driver::sys;
-use kukri_kernels::linear::{Addresses, Call, Fusion, Kernels, MAX_EXPERTS, Plan};
+use kukri_kernels::linear::{Addresses, Answer, Call, Fusion, Kernels, MAX_EXPERTS, Plan, Question};
 use kukri_kernels::{Launch, ceilings};
 use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, blas::GemmOp, layer::LayerOp};
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 /// Far more than any L2 holds.
 const CEILING_READ_BYTES: usize = 1 << 30;
@@ -27,6 +28,8 @@ pub(crate) struct Cuda {
     /// Whether a product may start while the kernel before it ends.
     pub dependent: bool,
     pub kernels: Kernels,
+    /// While tuning, what plans in place of the GPU's own planner.
+    pub(super) trial: Option<Arc<Planner>>,
 }
 
 pub(super) fn call(op: &LinearOp, operands: &LinearOperands) -> Call {
@@ -63,7 +66,25 @@ impl Cuda {
     }
 
     pub fn plan(&self, call: &Call) -> Result<Plan> {
-        Ok(self.context().plan(call, self.kernels)?)
+        Ok(self.answer(Question::of(call))?[0])
+    }
+
+    pub fn answer(&self, question: Question) -> Result<Answer> {
+        Ok(self.planner().answer(question, &self.context().gpu(self.kernels)?))
+    }
+
+    pub fn planner(&self) -> Arc<Planner> {
+        self.trial.clone().unwrap_or_else(|| self.context().planner.lock().unwrap().clone())
+    }
+
+    pub fn planning_with(&self, planner: &Arc<Planner>) -> Cuda {
+        Cuda { trial: Some(planner.clone()), ..self.clone() }
+    }
+
+    /// Makes a planner the GPU's own, and saves its profile.
+    pub fn adopt(&self, planner: Arc<Planner>) -> std::io::Result<PathBuf> {
+        *self.context().planner.lock().unwrap() = planner.clone();
+        planner.save(&self.context().info.name)
     }
 
     /// # Safety

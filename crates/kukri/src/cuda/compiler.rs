@@ -37,14 +37,19 @@ impl Compiled {
         Some(Compiled { cubin: body[log.len() + 1..].to_vec(), log: log.to_owned() })
     }
 
-    fn write(&self, folder: &Path, path: &Path) -> std::io::Result<()> {
+    fn write(&self, path: &Path) -> std::io::Result<()> {
         let body = [self.log.as_bytes(), &[0], &self.cubin].concat();
-        std::fs::create_dir_all(folder)?;
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        file.write_all(&[blake3::hash(&body).as_bytes(), &body[..]].concat())?;
-        file.persist(path)?;
-        Ok(())
+        write_atomically(path, &[blake3::hash(&body).as_bytes(), &body[..]].concat())
     }
+}
+
+pub(super) fn write_atomically(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    let folder = path.parent().ok_or(std::io::ErrorKind::NotFound)?;
+    std::fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(bytes)?;
+    file.persist(path)?;
+    Ok(())
 }
 
 /// NVRTC's major and minor version.
@@ -86,7 +91,7 @@ pub fn compile_for(architecture: Architecture, kernel: &Kernel, cache: Option<&P
         tracing::warn!(target: "kukri", "{kernel:?} will be slow: {flaw}");
     }
     if let Some((folder, path)) = &entry
-        && let Err(cause) = compiled.write(folder, path)
+        && let Err(cause) = compiled.write(path)
     {
         tracing::warn!(target: "kukri", "cannot write the kernel cache in {} ({cause}): set KUKRI_CACHE", folder.display());
     }

@@ -3,10 +3,11 @@
 use super::blas::Library;
 use super::compiler::{cache_folder, compile_for};
 use super::error::{During, Error, query};
+use super::planner::Planner;
 use crate::{DeviceId, DeviceInfo};
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUfunction_attribute as FunctionAttribute};
 use cudarc::driver::{result, sys};
-use kukri_kernels::linear::{Call, Gpu, Groups, Kernels, Plan, Problem, plan_bundle};
+use kukri_kernels::linear::{Gpu, Kernels};
 use kukri_kernels::{Architecture, Kernel, Launch, TensorMap};
 use std::collections::HashMap;
 use std::ffi::{CString, c_void};
@@ -26,9 +27,6 @@ unsafe impl<T> Send for Handle<*mut T> {}
 unsafe impl<T> Sync for Handle<*mut T> {}
 
 pub(super) type Function = Handle<sys::CUfunction>;
-/// All that a plan depends on.
-type Question = (Problem, Option<Groups>, Kernels);
-type Bundles = HashMap<(Vec<Problem>, Kernels), Option<Vec<Plan>>>;
 type FunctionCell = OnceLock<Result<Function, Error>>;
 
 pub(super) struct Context {
@@ -40,8 +38,7 @@ pub(super) struct Context {
     /// A cell for each kernel, so that different ones compile in parallel and none compiles twice.
     functions: Mutex<HashMap<Kernel, Arc<FunctionCell>>>,
     gpu: OnceLock<Gpu>,
-    plans: Mutex<HashMap<Question, Plan>>,
-    bundles: Mutex<Bundles>,
+    pub planner: Mutex<Arc<Planner>>,
     pub cublas: Library,
 }
 
@@ -124,8 +121,9 @@ impl Context {
             let (threshold, mut reserve) =
                 (sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, POOL_RESERVE_BYTES);
             sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut reserve).cast()).during("creating a memory pool")?;
-            let (functions, gpu, plans, bundles, cublas) = Default::default();
-            Ok(Context { info, architecture, device, raw, pool: Handle(pool), functions, gpu, plans, bundles, cublas })
+            let (functions, gpu, cublas) = Default::default();
+            let planner = Mutex::new(Arc::new(Planner::load(&info.name)));
+            Ok(Context { info, architecture, device, raw, pool: Handle(pool), functions, gpu, planner, cublas })
         }
     }
 
@@ -225,31 +223,6 @@ impl Context {
                     as u32;
         }
         Ok(clusters)
-    }
-
-    pub fn plan(&self, call: &Call, kernels: Kernels) -> Result<Plan, Error> {
-        let (gpu, groups) = (self.gpu(kernels)?, call.groups());
-        let problem = groups.map_or_else(|| call.problem(), |groups| groups.problem);
-        Ok(*self.plans.lock().unwrap().entry((problem, groups, kernels)).or_insert_with(|| {
-            let plan = groups.map_or_else(|| problem.plan(&gpu), |groups| groups.plan(&gpu));
-            let Problem { layout, m, n, k, .. } = problem;
-            let stack = groups.map_or(String::new(), |groups| format!(" in {} matrices", groups.matrices));
-            tracing::debug!(target: "kukri", "{} M={m} N={n} K={k}{stack}: {plan:?}", layout.format);
-            plan
-        }))
-    }
-
-    /// See [`plan_bundle`].
-    pub fn plan_bundle(&self, members: Vec<Problem>, kernels: Kernels) -> Result<Option<Vec<Plan>>, Error> {
-        let (gpu, mut known) = (self.gpu(kernels)?, self.bundles.lock().unwrap());
-        let plans = known.entry((members, kernels)).or_insert_with_key(|(members, _)| {
-            plan_bundle(members, &gpu).inspect(|plans| {
-                for (Problem { layout, m, n, k, .. }, plan) in members.iter().zip(plans) {
-                    tracing::debug!(target: "kukri", "{} M={m} N={n} K={k} in a joint launch: {plan:?}", layout.format);
-                }
-            })
-        });
-        Ok(plans.clone())
     }
 
     /// Queues a launch. A `dependent` one may start before the stream's previous kernel ends.

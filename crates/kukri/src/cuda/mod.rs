@@ -13,6 +13,7 @@ mod layer;
 mod lookup;
 mod memory;
 mod pinned;
+mod planner;
 mod products;
 mod quantize;
 mod queue;
@@ -31,6 +32,7 @@ use context::Context;
 use kernels::linear::{Gpu, Plan};
 use kukri_ops::View;
 use memory::{Buffer, Stream};
+pub(crate) use planner::{Choice, Planner};
 pub(crate) use products::Products;
 use queue::Queue;
 use std::collections::{BTreeMap, btree_map::Entry};
@@ -56,7 +58,7 @@ pub(crate) fn open(index: usize) -> Result<Device> {
         Entry::Occupied(known) => known.get().clone(),
         Entry::Vacant(new) => new.insert(Queue::new(Stream::new(Box::leak(Box::new(Context::open(index)?)))?)).clone(),
     };
-    Ok(Device(Arc::new(Cuda { queue, dependent: true, kernels: Kernels::Auto })))
+    Ok(Device(Arc::new(Cuda { queue, dependent: true, kernels: Kernels::Auto, trial: None })))
 }
 
 impl Device {

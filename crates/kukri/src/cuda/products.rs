@@ -83,8 +83,8 @@ impl Cuda {
             calls.extend(Call { fusion, ..call(op, &operands) }.pieces());
             handles.resize(calls.len(), self.suited_to(operands.weight.get::<Packed>().has_low_rank.get().copied()));
         }
-        let joint = Bundle(&calls).problems().map(|problems| context.plan_bundle(problems, self.kernels));
-        let joint = joint.transpose()?.flatten();
+        let joint = Bundle(&calls).question().map(|question| self.answer(question)).transpose()?;
+        let joint = joint.filter(|plans| !plans.is_empty());
         let last_launch = if joint.is_some() { 0 } else { calls.len() - 1 };
         calls[last_launch..].iter_mut().for_each(|call| call.fusion.ahead = products.ahead());
 

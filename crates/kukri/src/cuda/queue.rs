@@ -143,7 +143,7 @@ impl Recording {
     }
 
     /// The times of `samples` replays, queued behind one more so that the GPU never waits for the host.
-    pub(super) fn time(&self, samples: usize) -> Result<Vec<Duration>> {
+    pub(crate) fn time(&self, samples: usize) -> Result<Vec<Duration>> {
         let stream = &self.queue.stream;
         let _bound = stream.context.bind()?;
         let mut marks = Vec::new();

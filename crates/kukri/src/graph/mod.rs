@@ -4,8 +4,11 @@ mod fuse;
 mod memory;
 mod program;
 pub(crate) mod tape;
+mod tune;
 
-use crate::cuda::Recording;
+pub use tune::{Trial, tune};
+
+use crate::cuda::{Cuda, Recording};
 use crate::step::{Op, Step};
 use crate::{Device, Result};
 use program::Program;
@@ -42,7 +45,8 @@ impl Graph {
         let mut program = Program::new(device, tape)?;
         fuse::all(&mut program);
         let temporary_bytes = memory::assign(&program, device)?;
-        let recording = device.as_cuda().ok().map(|cuda| cuda.capture(&program.steps)).transpose()?;
+        let capture = |cuda: &Cuda| cuda.rehearse(&program.steps).and_then(|()| cuda.capture(&program.steps));
+        let recording = device.as_cuda().ok().map(capture).transpose()?;
         Ok((Graph { device: device.clone(), steps: program.steps, recording, temporary_bytes }, output))
     }
 

@@ -15,6 +15,7 @@ const STREAMING_LOAD: f64 = 10.0;
 /// The warps on a multiprocessor that decode as fast as DRAM delivers.
 const SATURATING_WARPS: u32 = 20;
 const BLOCK_WARPS: u32 = 14;
+const SLICE_WARPS: [u32; 3] = [1, 2, 4];
 /// Where there is work for many waves, small blocks even it out.
 const SMALL_BLOCK_STRIPS: u32 = 8;
 /// A block's start costs as much time as streaming this many bytes.
@@ -97,18 +98,31 @@ impl Groups {
     }
 
     pub fn plan(&self, gpu: &Gpu) -> Plan {
-        let few = self.tokens() <= REPRODUCIBLE_TOKENS;
         if self.problem.precision == Precision::Exact {
             Plan::Exact
         } else if !gpu.runs_hopper_kernels() {
             Plan::Multistage(multistage::plan_jobs(self, self.has_lone_rows(), gpu))
-        } else if few && self.matrices == 1 && self.used.is_none() && self.problem.m > 1 {
-            // Its tokens get the bits that they have in a single product.
-            self.problem.plan(gpu)
-        } else if self.streams() {
-            self.streaming(gpu)
+        } else if let Some(problem) = self.as_single() {
+            problem.plan(gpu)
         } else {
-            self.tiled(gpu)
+            let slices = if self.streams() { self.slices(gpu) } else { 1 };
+            let timed = self.timed(gpu).into_iter().filter(|(_, plan)| plan.slicing()[0] == slices);
+            timed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("the smallest tiles fit every format").1
+        }
+    }
+
+    /// A few tokens of one matrix get the bits that they have in a single product.
+    pub(in crate::linear) fn as_single(&self) -> Option<Problem> {
+        let is_few = (2..=REPRODUCIBLE_TOKENS).contains(&self.problem.m);
+        (is_few && self.matrices == 1 && self.used.is_none()).then_some(self.problem)
+    }
+
+    /// The plans for Hopper's kernels, each with a figure that ranks it.
+    pub(in crate::linear) fn timed(&self, gpu: &Gpu) -> Vec<(f64, Plan)> {
+        match self.streams() {
+            _ if !gpu.runs_hopper_kernels() => Vec::new(),
+            true => SLICE_WARPS.into_iter().flat_map(|slice_warps| self.streaming(slice_warps, gpu)).collect(),
+            false => self.tiled(gpu),
         }
     }
 
@@ -128,8 +142,8 @@ impl Groups {
     }
 
     /// Each job has its own blocks, two to a multiprocessor.
-    fn streaming(&self, gpu: &Gpu) -> Plan {
-        let (strips, direct, slice_warps) = (self.problem.strips(), self.has_lone_rows(), self.slices(gpu));
+    fn streaming(&self, slice_warps: u32, gpu: &Gpu) -> Vec<(f64, Plan)> {
+        let (strips, direct) = (self.problem.strips(), self.has_lone_rows());
         let m = if direct { 1 } else { self.streamed_tokens() };
         // A few more jobs than expected must not start another wave.
         let jobs = if direct { self.problem.m } else { (self.expected_jobs(m) * 9 / 8).min(self.most_jobs(m)) };
@@ -142,8 +156,17 @@ impl Groups {
         };
         let fewest =
             if self.tokens() > REPRODUCIBLE_TOKENS { strips.div_ceil(SMALL_BLOCK_STRIPS / matrices) } else { 1 };
-        let row_parts = (1..=strips.min(slots)).min_by_key(time).expect("there is a strip").max(fewest);
-        let (part, problem) = (strips.div_ceil(row_parts), Problem { m, ..self.problem });
+        // The fewest parts of each size.
+        let counts = (1..=strips.min(slots)).filter(|parts| strips.div_ceil(strips.div_ceil(*parts)) == *parts);
+        let plan =
+            |parts: u32| Some((time(&parts) as f64, self.streaming_plan(m, parts.max(fewest), slice_warps, gpu)?));
+        counts.filter_map(plan).collect()
+    }
+
+    /// With the widest blocks that fit, for jobs of `m` rows.
+    fn streaming_plan(&self, m: u32, row_parts: u32, slice_warps: u32, gpu: &Gpu) -> Option<Plan> {
+        let (problem, direct) = (Problem { m, ..self.problem }, self.has_lone_rows());
+        let (part, matrices) = (problem.strips().div_ceil(row_parts), problem.matrices());
         let mut plans = (1..=BLOCK_WARPS / slice_warps / matrices).rev().filter_map(|widest| {
             let (pieces, passes) = (m.div_ceil(PIECE_TOKENS), part.div_ceil(widest));
             let tile = StreamingTile {
@@ -161,7 +184,7 @@ impl Groups {
                 problem.streaming_pipeline(tile, Occupancy::Halves, passes, direct, gpu).filter(|_| roomy)?;
             Some(Plan::Streaming(tile, Pipeline { blocks: row_parts, row_parts, ..pipeline }))
         });
-        plans.next().expect("one strip fits every format")
+        plans.next().filter(|_| slice_warps <= problem.chunks())
     }
 
     /// The slices of K fix the order of a sum, so up to 16 tokens have those that a single one needs.
@@ -177,7 +200,7 @@ impl Groups {
     }
 
     /// Persistent blocks take whole tiles in turn. A tile is timed as if the jobs were one tall matrix.
-    fn tiled(&self, gpu: &Gpu) -> Plan {
+    fn tiled(&self, gpu: &Gpu) -> Vec<(f64, Plan)> {
         let strips = self.problem.strips();
         let timed = self.problem.job_tiles(self.tokens(), gpu).into_iter().map(|(tile, pipeline)| {
             let (jobs, row_parts) = (self.expected_jobs(tile.tokens), strips.div_ceil(tile.strips()));
@@ -193,6 +216,6 @@ impl Groups {
             );
             (time, Plan::Tiled(tile, dealt(self.most_jobs(tile.tokens))))
         });
-        timed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("the smallest tiles fit every format").1
+        timed.collect()
     }
 }

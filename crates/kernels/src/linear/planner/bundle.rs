@@ -1,17 +1,13 @@
 //! One launch for products that read the same tokens. They have one tile, and the blocks are dealt among them.
 
-use super::{Gpu, Pipeline, Plan, Problem, REPRODUCIBLE_TOKENS, reproducible_slicing};
+use super::{Gpu, Pipeline, Plan, Problem, REPRODUCIBLE_TOKENS, Slicing, reproducible_slicing};
 use crate::linear::{MAX_MEMBERS, Tile};
 use crate::packed::{Order, STRIP};
 
 /// A plan for each of the problems, which differ only in their weights, if a joint launch suits them.
-pub fn plan_bundle(members: &[Problem], gpu: &Gpu) -> Option<Vec<Plan>> {
+pub fn plan(members: &[Problem], gpu: &Gpu) -> Option<Vec<Plan>> {
     let m = members[0].m;
-    let is_plain = |member: &Problem| member.layout.order() == Order::Natural && !member.gated;
-    if !gpu.runs_hopper_kernels() || !(2..=MAX_MEMBERS).contains(&members.len()) || !members.iter().all(is_plain) {
-        return None;
-    }
-    let fastest = |m, slicing: Option<[u32; 2]>| {
+    let fastest = |m, slicing: Option<Slicing>| {
         let allowed = options(members, m, gpu).into_iter().filter(|it| slicing.is_none_or(|s| it.1[0].slicing() == s));
         allowed.min_by(|a, b| a.0.total_cmp(&b.0))
     };
@@ -26,7 +22,11 @@ pub fn plan_bundle(members: &[Problem], gpu: &Gpu) -> Option<Vec<Plan>> {
 }
 
 /// The candidates that every member's format has for all the rows, each with the slowest format's time.
-fn options(members: &[Problem], m: u32, gpu: &Gpu) -> Vec<(f64, Vec<Plan>)> {
+pub fn options(members: &[Problem], m: u32, gpu: &Gpu) -> Vec<(f64, Vec<Plan>)> {
+    let is_plain = |member: &Problem| member.layout.order() == Order::Natural && !member.gated;
+    if !gpu.runs_hopper_kernels() || !(2..=MAX_MEMBERS).contains(&members.len()) || !members.iter().all(is_plain) {
+        return Vec::new();
+    }
     let strips: u32 = members.iter().map(Problem::strips).sum();
     // No block spans two members, so a tile that just fits may be too narrow.
     let sizes = [strips, strips + strips / 8].into_iter().filter_map(|strips| strips.checked_mul(STRIP));

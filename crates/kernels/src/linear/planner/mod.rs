@@ -6,9 +6,10 @@ mod bundle;
 mod candidates;
 mod cost;
 mod gpu;
+mod question;
 
-pub use bundle::plan_bundle;
 pub use gpu::{Gpu, Kernels};
+pub use question::{Answer, Question, Slicing};
 
 use super::fragment::Decoder;
 use super::{Prologue, Staging, StreamingTile, Tile, multistage, raw};
@@ -115,22 +116,23 @@ impl Problem {
         gpu.runs_hopper_kernels() && self.m <= REPRODUCIBLE_TOKENS && self.precision == Precision::Fast && is_quantized
     }
 
+    fn timed(&self, gpu: &Gpu) -> Vec<(f64, Plan)> {
+        self.candidates(gpu).into_iter().map(|plan| (self.estimate(&plan, gpu), plan)).collect()
+    }
+
     /// The candidate with the lowest estimated time.
     pub fn plan(&self, gpu: &Gpu) -> Plan {
         if self.precision == Precision::Exact {
             return Plan::Exact;
         }
-        let timed = |m| {
-            let problem = Problem { m, ..*self };
-            problem.candidates(gpu).into_iter().map(|plan| (problem.estimate(&plan, gpu), plan)).collect()
-        };
+        let timed = |m| Problem { m, ..*self }.timed(gpu);
         let slicing = (self.m <= REPRODUCIBLE_TOKENS).then(|| reproducible_slicing(timed)).flatten();
         fastest(&timed(self.m), slicing).expect("the smallest tiles fit every format").1
     }
 }
 
 /// The slices of K fix the order of a sum, so one count must serve from the fewest tokens to the most.
-fn reproducible_slicing(timed: impl Fn(u32) -> Vec<(f64, Plan)>) -> Option<[u32; 2]> {
+fn reproducible_slicing(timed: impl Fn(u32) -> Vec<(f64, Plan)>) -> Option<Slicing> {
     let ends = [1, REPRODUCIBLE_TOKENS].map(timed);
     let total = |slicing| Some(fastest(&ends[0], Some(slicing))?.0 + fastest(&ends[1], Some(slicing))?.0);
     let counts: std::collections::BTreeSet<_> = ends[1].iter().map(|(_, plan)| plan.slicing()).collect();
@@ -138,7 +140,7 @@ fn reproducible_slicing(timed: impl Fn(u32) -> Vec<(f64, Plan)>) -> Option<[u32;
     totals.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, slicing)| slicing)
 }
 
-fn fastest(timed: &[(f64, Plan)], slicing: Option<[u32; 2]>) -> Option<(f64, Plan)> {
+fn fastest(timed: &[(f64, Plan)], slicing: Option<Slicing>) -> Option<(f64, Plan)> {
     let allowed = timed.iter().filter(|(_, plan)| slicing.is_none_or(|slicing| plan.slicing() == slicing));
     allowed.min_by(|a, b| a.0.total_cmp(&b.0)).copied()
 }
@@ -155,7 +157,7 @@ impl Plan {
     }
 
     /// The order of that sum: how many slices are added up first, and how many such totals there are.
-    fn slicing(&self) -> [u32; 2] {
+    pub fn slicing(&self) -> Slicing {
         if let Plan::Multistage(plan) = self { [plan.tile.teams, plan.split] } else { [self.slices(), 1] }
     }
 }
