@@ -46,6 +46,8 @@ enum Command {
     Perplexity(Box<model::perplexity::Args>),
     /// Time the verification of N tokens at once, as in speculative decoding; lists such as `-nv 4,8` sweep
     VerifyBench(Box<model::verify::Args>),
+    /// Measure the choices of kernel for a model on this GPU, and keep the better ones for later runs
+    Tune(Box<model::tune::Args>),
     /// Write a GGUF file with a real model's shapes and random weights
     Synth(model::synth::Args),
     /// List this machine's devices and the kernels that apply to each
@@ -76,6 +78,7 @@ fn main() -> ExitCode {
         Command::Run(args) => model::run::run(&args),
         Command::Perplexity(args) => model::perplexity::run(&args, output),
         Command::VerifyBench(args) => model::verify::run(&args, output),
+        Command::Tune(args) => model::tune::run(&args, output),
         Command::Synth(args) => model::synth::run(&args),
         Command::Devices => devices::run(output),
         Command::Inspect(args) => inspect::run(&args, output),

@@ -87,6 +87,11 @@ impl<'a> Session<'a> {
         Ok(&self.latest().graph)
     }
 
+    /// The graphs that the session keeps, with the most recently used first.
+    pub fn graphs(&self) -> impl Iterator<Item = &Graph> {
+        self.steps.iter().rev().map(|step| &step.graph)
+    }
+
     /// `between` is called after each chunk but the last.
     fn run(&mut self, mut tokens: &[u32], wanted: Wanted, between: fn(&mut Self) -> Result<()>) -> Result<()> {
         let vocabulary = self.model.config.vocabulary;

@@ -5,6 +5,7 @@ pub mod rates;
 pub mod run;
 mod samples;
 pub mod synth;
+pub mod tune;
 pub mod verify;
 
 use crate::progress::Progress;
