@@ -64,6 +64,21 @@ impl DerefMut for Pages {
     }
 }
 
+/// For the huge pages that lie wholly within `words`. A refusal costs only speed.
+#[cfg(target_os = "linux")]
+fn prefer_huge_pages(words: *mut [u32]) {
+    const BYTES: usize = Pages::HUGE_PAGE_WORDS * size_of::<Word>();
+    let skipped = words.addr().next_multiple_of(BYTES) - words.addr();
+    let len = (words.len() * size_of::<u32>()).saturating_sub(skipped) / BYTES * BYTES;
+    if len > 0 {
+        // SAFETY: the pages are mapped, and the advice changes none of their bytes.
+        unsafe { libc::madvise(words.byte_add(skipped).cast(), len, libc::MADV_HUGEPAGE) };
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn prefer_huge_pages(_: *mut [u32]) {}
+
 /// A tensor's memory, in words so that every element type is aligned.
 pub struct Buffer(Box<UnsafeCell<[u32]>>);
 
@@ -73,6 +88,7 @@ unsafe impl Sync for Buffer {}
 impl Buffer {
     pub fn zeroed(bytes: usize) -> Result<Buffer> {
         let words = Box::into_raw(zeroed::<u32>(bytes.div_ceil(size_of::<u32>()))?.into_boxed_slice());
+        prefer_huge_pages(words);
         // SAFETY: the pointer came from a box, and a cell has the layout of its contents.
         Ok(Buffer(unsafe { Box::from_raw(words as *mut UnsafeCell<[u32]>) }))
     }

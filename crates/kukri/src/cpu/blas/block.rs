@@ -123,7 +123,7 @@ impl Block {
         }
     }
 
-    /// `sums += self · b`, for one row. `gemm` would copy all of `b` first, which takes longer than this.
+    /// `sums += self · b`, for one row. Unlike `gemm`'s loop for that, it prefetches.
     ///
     /// # Safety
     /// As for [`Block::multiply`].
