@@ -20,7 +20,7 @@ fn every_op_passes_and_those_that_do_not_suit_the_rows_are_left_out() {
     assert!(all.iter().all(|row| row["passed"] == true && row["error"].as_f64().unwrap() <= 1e-5));
     let names = |n: u64| all.iter().filter(move |row| row["n"] == n).map(|row| row["op"].as_str().unwrap());
     let left_out: Vec<_> = names(128).filter(|name| !names(50).any(|other| other == *name)).collect();
-    assert_eq!((names(128).count(), left_out), (33, vec!["rope", "rope-neox", "scatter-q8_0", "scatter-q4_0"]));
+    assert_eq!((names(128).count(), left_out), (35, vec!["rope", "rope-neox", "scatter-q8_0", "scatter-q4_0"]));
 }
 
 #[test]

@@ -21,7 +21,7 @@ pub struct Args {
     /// The heads that RoPE cuts a row into
     #[arg(long, value_parser = extent(), default_value = "128")]
     pub head_size: usize,
-    /// The values that top-k keeps, at most
+    /// The values that top-k keeps, and the experts that route and mix use, at most
     #[arg(long, value_parser = extent(), default_value = "8")]
     pub top: usize,
     /// cpu, cuda or cuda:INDEX [default: the first GPU, or else the CPU]

@@ -28,7 +28,7 @@ const COLUMNS: &[Column<Row>] = &[
     ("n", |row| Cell::integer(row.subject.n)),
     ("dtype", |row| Cell::text(row.subject.dtype)),
     ("top", |row| match (row.subject.op, row.subject.call) {
-        (Op::TopK, Call::Sort(keep)) => Cell::integer(keep),
+        (Op::TopK, Call::Sort(keep)) | (_, Call::Route(keep) | Call::Mix(keep)) => Cell::integer(keep),
         _ => Cell::default(),
     }),
     ("device", |row| Cell::text(row.device)),

@@ -5,6 +5,7 @@ use crate::bench::flags::pairs;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use kukri::layer::{Expression, NormKind, Pairing, RopeOptions};
+use kukri::ops::layer::Router;
 use kukri::{DType, Format};
 use std::fmt;
 
@@ -45,6 +46,8 @@ pub enum Op {
     Argmax,
     TopK,
     Argsort,
+    Route,
+    Mix,
 }
 
 impl fmt::Display for Op {
@@ -66,6 +69,9 @@ pub enum Call {
     Sum,
     /// It keeps this many.
     Sort(usize),
+    /// These two use this many experts.
+    Route(usize),
+    Mix(usize),
 }
 
 /// One operation on `m` rows of `n` values.
@@ -93,7 +99,17 @@ pub fn subjects(args: &Args) -> Result<Vec<Subject>> {
             };
             let suits = n.is_multiple_of(unit);
             ensure!(suits || args.ops.is_empty(), "{op} cannot cut rows of {n}: make --n a multiple of {unit}");
-            subjects.extend(suits.then_some(Subject { op, call, m, n, dtype, head_size: args.head_size }));
+            // Asked for by name, a router that is too large explains itself.
+            let is_left_out =
+                args.ops.is_empty() && op == Op::Route && (n > Router::MAX_EXPERTS || args.top > Router::MAX_USED);
+            subjects.extend((suits && !is_left_out).then_some(Subject {
+                op,
+                call,
+                m,
+                n,
+                dtype,
+                head_size: args.head_size,
+            }));
         }
     }
     Ok(subjects)
@@ -133,14 +149,19 @@ impl Op {
             Op::Argmax => Call::Sort(1),
             Op::TopK => Call::Sort(top.min(n)),
             Op::Argsort => Call::Sort(n),
+            Op::Route => Call::Route(top.min(n)),
+            Op::Mix => Call::Mix(top.min(n)),
         }
     }
 }
 
 impl Subject {
-    /// The shapes of the inputs of floats, which all repeat to the first.
+    /// The shapes of the inputs of floats. Each has a row for every token, or one for all.
     pub fn inputs(&self) -> Vec<[usize; 2]> {
         let (all, row) = ([self.m, self.n], [1, self.n]);
+        if let Call::Mix(used) = self.call {
+            return vec![[self.m, used * self.n], [self.m, used], all];
+        }
         match self.op {
             Op::MaskedSoftmax | Op::Swiglu | Op::Geglu | Op::ClampedSwiglu | Op::Add | Op::Sub => vec![all, all],
             Op::RmsNorm | Op::Mul => vec![all, row],
@@ -165,6 +186,7 @@ impl Subject {
             Call::Scatter(Some(format)) => format.row_bytes(self.n).expect("the rows hold whole blocks"),
             Call::Sum => self.dtype.size(),
             Call::Sort(keep) => keep * size_of::<i32>(),
+            Call::Route(used) => used * (size_of::<i32>() + size_of::<f32>()),
             _ => self.n * self.out_dtype().size(),
         };
         let inputs = self.inputs().into_iter().map(|[rows, columns]| rows * columns * self.dtype.size());

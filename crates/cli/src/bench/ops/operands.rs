@@ -23,6 +23,8 @@ enum Written {
     Floats(Tensor),
     Blocks(Blocks),
     Columns(Indices),
+    /// `route` makes its own outputs.
+    Choice(usize),
 }
 
 impl Operands {
@@ -30,6 +32,11 @@ impl Operands {
     pub fn new(subject: Subject, source: &Tensor) -> Result<Operands> {
         let (Subject { op, m, n, dtype, .. }, device) = (subject, source.device());
         let input = |(index, shape): (usize, [usize; 2])| {
+            if let (Call::Mix(used), 0) = (subject.call, index) {
+                // Each expert's output starts one value after the last's.
+                let outputs = layer::cast(&source.as_strided(&[m, used, n], &[n, 1, 1], 0)?, dtype)?;
+                return outputs.as_strided(&shape, &[used * n, 1], 0);
+            }
             let values = source.as_strided(&shape, &[n, 1], index.min(1) * m * n)?;
             match op {
                 Op::Transpose => layer::cast(&values.transpose(0, 1)?, dtype)?.transpose(0, 1),
@@ -44,6 +51,7 @@ impl Operands {
         let y = match subject.call {
             Call::Scatter(Some(format)) => Written::Blocks(Blocks::zeros(device, format, &[m, n])?),
             Call::Sort(keep) => Written::Columns(Indices::new(device, &vec![0; m * keep], &[m, keep])?),
+            Call::Route(used) => Written::Choice(used),
             Call::Sum => Written::Floats(Tensor::zeros(device, &[m, 1], dtype)?),
             _ => Written::Floats(Tensor::zeros(device, &[m, n], subject.out_dtype())?),
         };
@@ -56,6 +64,7 @@ impl Operands {
             Written::Floats(y) => y,
             Written::Blocks(blocks) => return layer::scatter_blocks(x, ids, blocks),
             Written::Columns(columns) => return layer::top_k_into(x, columns),
+            &Written::Choice(used) => return layer::route(x, used, true).map(drop),
         };
         match *call {
             Call::Map(expression) => layer::map_into(expression, &inputs.iter().collect::<Vec<_>>(), y),
@@ -71,20 +80,29 @@ impl Operands {
             Call::Gather => layer::gather_into(x, ids, y),
             Call::Scatter(_) => layer::scatter(x, ids, y),
             Call::Sum => layer::sum_rows_into(x, y),
-            Call::Sort(_) => unreachable!("it writes columns"),
+            Call::Mix(used) => {
+                let outputs = x.as_strided(&[*m, used, *n], &[used * n, *n, 1], 0)?;
+                layer::mix_into(&outputs, &inputs[1], Some(&inputs[2]), y)
+            }
+            Call::Sort(_) | Call::Route(_) => unreachable!("it writes columns"),
         }
     }
 
     /// The worst of a sample of rows. For blocks and columns, which must be exact, it is the share that is wrong.
     pub fn error(&self) -> Result<f64> {
-        let (Subject { call, m, n, .. }, ids) = (self.subject, self.ids.to_vec()?);
+        let (Subject { op, call, m, n, .. }, ids) = (self.subject, self.ids.to_vec()?);
         spread(m, CHECKED_ROWS).try_fold(0.0, |worst: f64, row| {
             let (from, to) = match call {
                 Call::Gather => (ids[row] as usize, row),
                 Call::Scatter(_) => (row, ids[row] as usize),
                 _ => (row, row),
             };
-            let read = |input: &Tensor| input.broadcast(&[m, n])?.narrow(0, from..from + 1)?.to_f32();
+            let read = |input: &Tensor| {
+                input
+                    .broadcast(&[m, input.shape()[1].max(if op == Op::Div { n } else { 0 })])?
+                    .narrow(0, from..from + 1)?
+                    .to_f32()
+            };
             let inputs = self.inputs.iter().map(read).collect::<Result<Vec<_>, _>>()?;
             let (inputs, to): (Vec<&[f32]>, _) = (inputs.iter().map(Vec::as_slice).collect(), to..to + 1);
             Ok(worst.max(match &self.y {
@@ -98,6 +116,13 @@ impl Operands {
                 }
                 Written::Columns(columns) => {
                     wrong_share(&columns.narrow(0, to)?.to_vec()?, &reference::argsort(Order::Descending, inputs[0]))
+                }
+                &Written::Choice(used) => {
+                    let (experts, weights) = layer::route(&self.inputs[0], used, true)?;
+                    let (expected_experts, expected) = reference::route(inputs[0], used, true);
+                    let error =
+                        reference::error(&weights.narrow(0, to.clone())?.to_f32()?, &expected, used, weights.dtype());
+                    error.max(wrong_share(&experts.narrow(0, to)?.to_vec()?, &expected_experts))
                 }
             }))
         })
@@ -114,7 +139,10 @@ impl Operands {
             }
             Call::Softmax => reference::softmax(1.0, x, other(1), 1.0, None),
             Call::Sum => vec![reference::sum(x)],
-            Call::Gather | Call::Scatter(_) | Call::Sort(_) => x.iter().copied().map(f64::from).collect(),
+            Call::Mix(_) => reference::mix(x, inputs[1], inputs[2]),
+            Call::Gather | Call::Scatter(_) | Call::Sort(_) | Call::Route(_) => {
+                x.iter().copied().map(f64::from).collect()
+            }
         }
     }
 }
