@@ -13,7 +13,7 @@ use std::collections::HashMap;
 
 /// CubeCL appends the buffers' lengths, and three words for each tensor map, to the scalars. No kernel reads them,
 /// but the driver copies them.
-pub const METADATA_WORDS: usize = 16;
+pub const METADATA_WORDS: usize = 18;
 
 pub fn slice<T: CubePrimitive>(builder: &mut KernelBuilder) -> NativeExpand<[T]> {
     <[T] as LaunchArg>::expand(&BufferCompilationArg { inplace: None }, builder)

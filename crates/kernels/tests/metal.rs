@@ -30,12 +30,14 @@ fn layer_kernels() -> Result<Vec<Kernel>> {
         LayerOp::rope(neox, &heads, &ids, Some(&ids), &heads)?,
         LayerOp::sort(Order::Descending, &x, &words(&[8, 1])?)?,
         LayerOp::sort(Order::Descending, &odd, &words(&[2, 40])?)?,
+        LayerOp::sort(Order::Ascending, &odd, &odd)?,
+        LayerOp::sort(Order::Descending, &halves(&[256, 4096])?, &words(&[256, 8])?)?,
         LayerOp::route(Router { used: 2, normalize: false }, &x, &words(&[8, 4])?)?,
         LayerOp::mix(&x, &ids, Some(&ids), &ids)?,
     ];
     let launches = ops.into_iter().flat_map(|op| layer::Call { op, addresses: [0; 5] }.plan().launches);
     let (format, from) = (Format::Q8_0, DType::F32);
-    let scatter = quantize::Kernel { format, from, wide_loads: true, wide_stores: true, shares: true, scatters: true };
+    let scatter = quantize::Kernel { format, from, wide_loads: true, store_bytes: 8, shares: true, scatters: true };
     Ok(launches.map(|launch| launch.kernel).chain([Kernel::Quantize(scatter)]).collect())
 }
 

@@ -73,7 +73,7 @@ fn the_kernel_lowers_to_metal() {
             format,
             from: DType::F16,
             wide_loads: true,
-            wide_stores: true,
+            store_bytes: 8,
             shares: true,
             scatters: false,
         };
@@ -113,9 +113,11 @@ fn check(format: Format, dtype: DType, views: &Views, shares: bool) {
 
     let launch = quantize::launch(&op, [0; 2], shares);
     let [wide_loads, wide_stores] = views.wide;
+    let Kernel::Quantize(quantize::Kernel { store_bytes, .. }) = launch.kernel else { panic!("{launch:?}") };
+    assert_eq!(store_bytes > 1, wide_stores);
     assert_eq!(
         launch.kernel,
-        Kernel::Quantize(quantize::Kernel { format, from: dtype, wide_loads, wide_stores, shares, scatters: false })
+        Kernel::Quantize(quantize::Kernel { format, from: dtype, wide_loads, store_bytes, shares, scatters: false })
     );
     // SAFETY: each buffer spans its view.
     unsafe { launch.run_on(&client, &buffers.each_ref()) };

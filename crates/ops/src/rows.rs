@@ -1,6 +1,6 @@
 //! Operations between a weight's rows and dense ones: dequantization, look-up and quantization.
 
-use crate::{Error, Result, View, View2, WeightView};
+use crate::{Error, Result, View, View2, WeightView, layer::MAX_ELEMENTS};
 use kukri_formats::Format;
 
 /// Writes exact weights, rounded to the type of `y`. Rows count through all of a stack's matrices.
@@ -61,6 +61,13 @@ impl QuantizeOp {
         }
         // Its limits on the sides hold for `x` too.
         WeightView::packed(blocks.format(), &shape)?;
+        if x.element_count() > MAX_ELEMENTS {
+            return Err(Error::TooLarge {
+                what: "the number of values",
+                extent: x.element_count(),
+                limit: MAX_ELEMENTS,
+            });
+        }
         let ids = ids.map(|ids| ids.broadcast("the tensor of ids", &shape[..=axis])).transpose()?;
         Ok(QuantizeOp { x: x.clone(), ids, blocks })
     }

@@ -102,9 +102,7 @@ pub fn launch(call: &Call) -> Launch {
 
 /// The same call with `axis` first, if an input lies along that axis and the values make whole squares.
 fn transposing(call: &Call, axis: usize, len: u32) -> Option<Call> {
-    let mut turned = *call;
-    turned.op.lens.swap(0, axis);
-    turned.op.inputs.iter_mut().flatten().chain([&mut turned.op.y]).for_each(|operand| operand.strides.swap(0, axis));
+    let turned = Call { op: call.op.with_first_axis(axis), ..*call };
     let is_whole = [turned.op.lens[0], call.op.columns].iter().all(|side| side.is_multiple_of(len as usize));
     (is_whole && (0..INPUTS).any(|slot| lies_down(&turned, slot, len))).then_some(turned)
 }

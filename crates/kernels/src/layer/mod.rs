@@ -1,4 +1,4 @@
-//! The kernels of the layer operations. All are portable; those that compare or add across a row need planes of 32.
+//! The kernels of the layer operations. All but `rotary` are portable; those that compare or add across a row need planes of 32.
 //!
 //! `share` deals a row's values among threads, `operands` moves them, and `combine` joins them. Each other file is
 //! one kernel, with the function that plans it.
@@ -9,13 +9,16 @@ mod inner;
 mod map;
 mod merge;
 mod mix;
-mod operands;
+mod network;
+pub(crate) mod operands;
 mod pick;
 mod reduce;
 mod rope;
+pub mod rotary;
 mod route;
 mod runs;
 mod share;
+mod sift;
 mod sort;
 
 pub use bytes::pad_bytes;
@@ -24,7 +27,7 @@ use crate::arguments::Argument;
 use crate::{Launch, Shape, Target};
 use cubecl::prelude::*;
 use kukri_ops::layer::{INPUTS, Kind, LayerOp, Operand};
-use operands::{Access, Form};
+use operands::{Access, Ahead, EARLY_BYTES, Form};
 use share::{Deal, Pattern};
 
 /// A launch's buffers: the op's inputs, what the launch before it wrote, and what it writes itself.
@@ -37,10 +40,13 @@ pub enum Kernel {
     Rope(rope::Kernel),
     Pick(pick::Kernel),
     Sort(sort::Kernel),
+    Sift(sift::Kernel),
+    Network(network::Kernel),
     Merge(merge::Kernel),
     Inner(inner::Kernel),
     Route(route::Kernel),
     Mix(mix::Kernel),
+    Rotary(rotary::Kernel),
     Bytes,
 }
 
@@ -52,24 +58,28 @@ impl Kernel {
             Kernel::Rope(kernel) => ("kukri_rope", kernel.units.threads(), 128),
             Kernel::Pick(kernel) => ("kukri_pick", kernel.pattern.threads(), 128),
             Kernel::Sort(kernel) => ("kukri_sort", kernel.pattern.lanes, 128),
+            Kernel::Sift(kernel) => ("kukri_sift", kernel.pattern.lanes, 128),
+            Kernel::Network(_) => ("kukri_network", network::THREADS, 128),
             Kernel::Merge(kernel) => ("kukri_merge", kernel.pattern.threads(), 64),
             Kernel::Inner(kernel) => ("kukri_inner", kernel.pattern.threads(), kernel.registers()),
             Kernel::Route(kernel) => ("kukri_choose", kernel.pattern.threads(), 128),
             Kernel::Mix(kernel) => ("kukri_mix", kernel.pattern.threads(), 128),
+            Kernel::Rotary(_) => ("kukri_rotary", rotary::THREADS, 168),
             Kernel::Bytes => ("kukri_bytes", bytes::THREADS, 128),
         };
         let alone = Shape::new(name, threads, 1);
-        Shape { buffers: BUFFERS, registers: alone.registers.min(registers), ..alone }
+        let buffers = if let Kernel::Rotary(_) = self { rotary::CHAINS * BUFFERS } else { BUFFERS };
+        Shape { buffers, registers: alone.registers.min(registers), ..alone }
     }
 
     pub(crate) fn is_portable(self) -> bool {
-        true
+        !matches!(self, Kernel::Rotary(_))
     }
 
     pub(crate) fn define(self, builder: &mut KernelBuilder, target: Target) {
-        let (operands, mut y) = operands::declare(builder);
         macro_rules! define {
             ($module:ident $(, $kernel:ident)?) => {{
+                let (operands, mut y) = operands::declare(builder);
                 let arguments = <$module::Arguments as Argument>::declare(builder);
                 $module::$module::expand(&builder.scope, &operands, &mut y, &arguments, $($kernel,)? target)
             }};
@@ -80,10 +90,13 @@ impl Kernel {
             Kernel::Rope(kernel) => define!(rope, kernel),
             Kernel::Pick(kernel) => define!(pick, kernel),
             Kernel::Sort(kernel) => define!(sort, kernel),
+            Kernel::Sift(kernel) => define!(sift, kernel),
+            Kernel::Network(kernel) => define!(network, kernel),
             Kernel::Merge(kernel) => define!(merge, kernel),
             Kernel::Inner(kernel) => define!(inner, kernel),
             Kernel::Route(kernel) => define!(route, kernel),
             Kernel::Mix(kernel) => define!(mix, kernel),
+            Kernel::Rotary(kernel) => kernel.define(builder),
             Kernel::Bytes => define!(bytes),
         }
     }
@@ -180,8 +193,17 @@ impl Call {
         self.form(slot, pattern).expect("the op has this operand")
     }
 
+    /// For the first input.
+    fn ahead(&self, distance_bytes: usize) -> Ahead {
+        let row_bytes = self.op.inputs[0].map_or(0, |x| self.op.columns * x.dtype.size());
+        Ahead::new(self.op.lens[0], row_bytes, EARLY_BYTES, distance_bytes)
+    }
+
     fn launch(&self, kernel: Kernel, deal: Deal, blocks: u32, shared_bytes: u32, arguments: impl Argument) -> Launch {
-        let frame = operands::frame(std::array::from_fn(|slot| self.operand(slot)), deal);
-        Launch::new(crate::Kernel::Layer(kernel), blocks, shared_bytes, &(frame, arguments))
+        Launch::new(crate::Kernel::Layer(kernel), blocks, shared_bytes, &(self.frame(deal), arguments))
+    }
+
+    fn frame(&self, deal: Deal) -> operands::Frame {
+        operands::frame(std::array::from_fn(|slot| self.operand(slot)), deal)
     }
 }

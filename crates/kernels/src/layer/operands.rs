@@ -3,7 +3,7 @@
 use super::share::{Deal, Pattern, Share, Walk};
 use crate::arguments::{Argument, List, arguments};
 use crate::compile::slice;
-use crate::target::memory::{Count, load_if, load_word_if, prefetch, store_if};
+use crate::target::memory::{Count, load_if, load_word_if, prefetch_if, store_if};
 use crate::target::{Target, narrow, narrow_pair, widen};
 use cubecl::prelude::*;
 use kukri_formats::DType;
@@ -50,17 +50,46 @@ arguments! {
     }
 }
 
-/// The scalars that every layer kernel starts with.
-type Frame = (List<Place, INPUTS>, (Place, Deal));
+/// What DRAM delivers between the end of one kernel and the start of the next. More slows the one ahead.
+pub const EARLY_BYTES: usize = 4 << 20;
 
-pub fn frame(operands: [Option<Operand>; INPUTS + 1], deal: Deal) -> Frame {
-    let place = |operand: Operand| {
+arguments! {
+    /// The rows along the first axis that threads ask for before they need them.
+    pub struct Ahead {
+        /// This many ask for their own while the kernel ahead ends.
+        pub early: u32,
+        /// This many ask for a later one.
+        pub leading: u32,
+        pub distance: u32,
+    }
+}
+
+impl Ahead {
+    /// Rows that make up no more than `early_bytes` are likely to be in the cache, and ask for nothing.
+    pub fn new(rows: usize, row_bytes: usize, early_bytes: usize, distance_bytes: usize) -> Ahead {
+        let [early, distance] = [early_bytes, distance_bytes].map(|bytes| bytes / row_bytes.max(1));
+        if rows <= early {
+            return Ahead::default();
+        }
+        let leading = if distance == 0 { 0 } else { rows.saturating_sub(distance) };
+        Ahead { early: early as u32, leading: leading as u32, distance: distance as u32 }
+    }
+}
+
+/// The scalars that every layer kernel starts with.
+pub type Frame = (List<Place, INPUTS>, (Place, Deal));
+
+impl From<Operand> for Place {
+    fn from(operand: Operand) -> Place {
         let bytes = |elements: usize| Count::from(elements * operand.dtype.size());
         let [stride_0, stride_1, stride_2, stride_3] = operand.strides.map(bytes);
         let (offset, column_stride) = (bytes(operand.offset), bytes(operand.column_stride));
         Place { offset, stride_0, stride_1, stride_2, stride_3, column_stride }
-    };
-    let [inputs @ .., y] = operands.map(|operand| operand.map(place).unwrap_or_default());
+    }
+}
+
+pub fn frame(operands: [Option<Operand>; INPUTS + 1], deal: Deal) -> Frame {
+    let [inputs @ .., y] = operands.map(|operand| operand.map(Place::from).unwrap_or_default());
     (List(inputs), (y, deal))
 }
 
@@ -178,13 +207,33 @@ impl Input {
 
     /// Brings the start of each piece to the last-level cache.
     pub fn prefetch(&self, share: &Share, #[comptime] form: Form) {
+        let row = self.place.row(share);
         #[unroll]
         for turn in 0..comptime![share.pattern.turns] {
             let index = comptime![(turn * share.pattern.len) as usize];
-            if share.has(index) {
-                let byte = self.place.value(self.place.row(share), share, index, form);
-                prefetch(&self.words, byte, comptime![share.target]);
-            }
+            prefetch_if::<u32>(
+                share.has(index),
+                &self.words,
+                self.place.value(row, share, index, form),
+                comptime![share.target],
+            );
+        }
+    }
+
+    /// The same for a row that has one value.
+    pub fn prefetch_one(&self, share: &Share) {
+        prefetch_if::<u32>(share.has_row, &self.words, self.place.row(share), comptime![share.target]);
+    }
+
+    pub fn prefetch_ahead(&self, share: &Share, ahead: &Ahead, #[comptime] form: Form) {
+        if share.at_0 < ahead.early {
+            self.prefetch(share, form);
+        }
+        if share.at_0 < ahead.leading {
+            self.prefetch(
+                &share.moved(share.at_0 + ahead.distance, share.first, share.left, comptime![share.pattern]),
+                form,
+            );
         }
     }
 }
@@ -219,11 +268,6 @@ fn source(pattern: Pattern, form: Form, index: usize) -> usize {
 
 #[cube]
 impl Output {
-    pub fn write(&mut self, share: &Share, values: &Sequence<f32>, #[comptime] form: Form) {
-        let row = self.place.row(share);
-        self.write_at(row, share, values, form);
-    }
-
     pub fn write_at(&mut self, row: usize, share: &Share, values: &Sequence<f32>, #[comptime] form: Form) {
         let (pattern, target) = comptime![(share.pattern, share.target)];
         let run = comptime![form.run(pattern.len) as usize];

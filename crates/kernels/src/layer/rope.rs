@@ -4,30 +4,30 @@
 //! whole turns of their product with the position are dropped exactly.
 
 use super::Call;
-use super::operands::{Form, Operands, Output};
-use super::share::{Deal, FEW_VALUES, PLANE, Pattern, TURNS, Walk};
+use super::operands::{Form, Input, Operands, Output};
+use super::share::{Deal, FEW_VALUES, PLANE, Pattern, Share, TURNS, Walk};
 use crate::arguments::{List, arguments};
 use crate::target::math::{cosine, reciprocal, sine};
 use crate::target::memory::{Count, take_turn};
 use crate::target::rounded_product;
 use crate::{Launch, Target};
 use cubecl::prelude::*;
-use kukri_ops::layer::{INPUTS, Pairing, Rotation, Sections};
+use kukri_ops::layer::{INPUTS, LayerOp, Pairing, Rotation, Sections};
 
-const POSITIONS: usize = 1;
-const FACTORS: usize = 2;
+pub const POSITIONS: usize = 1;
+pub const FACTORS: usize = 2;
 const PAIR_BITS: usize = Rotation::MAX_PAIRS.ilog2() as usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Kernel {
     pairing: Pairing,
     sections: Option<Sections>,
-    x: Form,
+    pub(super) x: Form,
     factors: Option<Form>,
-    y: Form,
+    pub(super) y: Form,
     pub(super) units: Pattern,
     /// A piece in each of the thread's heads. With NeoX pairs it has two such.
-    pieces: Pattern,
+    pub(super) pieces: Pattern,
 }
 
 arguments! {
@@ -62,23 +62,36 @@ impl From<f64> for Double {
 }
 
 impl Kernel {
+    pub fn is_neox(self) -> bool {
+        self.pairing == Pairing::Neox
+    }
+
     /// The pairs of a unit, as a share of the factors.
     fn pairs(self) -> Pattern {
-        let len = if self.pairing == Pairing::Neox { self.pieces.len } else { self.pieces.len / 2 };
+        let len = if self.is_neox() { self.pieces.len } else { self.pieces.len / 2 };
         Pattern { walk: Walk::Pieces, len, turns: 1, lanes: 1 }
     }
 }
 
 pub fn launch(call: &Call, rotation: &Rotation) -> Launch {
+    let (kernel, deal, arguments) = plan(call, rotation, heads_at_once(&call.op), 1);
+    call.launch(super::Kernel::Rope(kernel), deal, deal.blocks(kernel.units, kernel.units.threads()), 0, arguments)
+}
+
+pub fn heads_at_once(op: &LayerOp) -> u32 {
+    if op.rows() * op.columns < FEW_VALUES { 1 } else { TURNS }
+}
+
+/// For threads that take `turns` heads each, in groups of at least `least_lanes`.
+pub fn plan(call: &Call, rotation: &Rotation, turns: u32, least_lanes: u32) -> (Kernel, Deal, Arguments) {
     let (op, &Rotation { pairing, sections, offset, pairs, ratio, ramp, magnitude, coordinate_stride }) =
         (&call.op, rotation);
     let (run, least_len) = if pairing == Pairing::Neox { (pairs, 1) } else { (2 * pairs, 2) };
     let divides = |len: &u32| [run, offset, op.columns].iter().all(|count| count.is_multiple_of(*len as usize));
     let len = Some(call.piece_len(&[0, INPUTS])).filter(divides).unwrap_or(least_len);
-    let turns = if op.rows() * op.columns < FEW_VALUES { 1 } else { TURNS };
     let pieces = Pattern { walk: Walk::Down, len, turns, lanes: 1 };
     let unit_count = (op.columns - 2 * pairs + run) / len as usize;
-    let units = Pattern::single((1 << unit_count.trailing_zeros()).clamp(4, PLANE as usize) as u32);
+    let units = Pattern::single((1 << unit_count.trailing_zeros()).clamp(least_lanes.max(4), PLANE));
 
     let (x, y) = (call.own_form(0, pieces), call.own_form(INPUTS, pieces));
     let mut kernel = Kernel { pairing, sections, x, factors: None, y, units, pieces };
@@ -98,8 +111,7 @@ pub fn launch(call: &Call, rotation: &Rotation) -> Launch {
         coordinate_stride: (coordinate_stride * size_of::<i32>()).into(),
     };
     let powers = List(std::array::from_fn(|bit| Double::from(ratio.powf((1 << bit).into()))));
-    let arguments: Arguments = (settings, powers);
-    call.launch(super::Kernel::Rope(kernel), deal, deal.blocks(units, units.threads()), 0, arguments)
+    (kernel, deal, (settings, powers))
 }
 
 #[cube]
@@ -110,70 +122,138 @@ pub fn rope(
     #[comptime] kernel: Kernel,
     #[comptime] target: Target,
 ) {
-    let (settings, powers) = (&arguments.0, &arguments.1);
-    let (pieces, pairs) = comptime![(kernel.pieces, kernel.pairs())];
-    let unit = operands.deal.own(comptime![kernel.units], comptime![kernel.units.threads()], target);
-    // The units that turn come first.
-    let pair = unit.first as u32 * comptime![pairs.len];
-    let turns = pair < settings.pairs;
-    let copied = (unit.first as u32 - settings.pairs / comptime![pairs.len]) * comptime![pieces.len];
-    let copied = select(copied < settings.offset, copied, copied + 2 * settings.pairs);
-    let column = select(turns, settings.offset + unit.first as u32 * comptime![pieces.len], copied);
-    let head = unit.at_0 * comptime![pieces.turns];
-    let heads = select(unit.left > 0, settings.heads - head, 0u32);
-    let first = unit.moved(head, column as usize, heads, pieces);
-    let second = unit.moved(head, (column + settings.pairs) as usize, select(turns, heads, 0u32), pieces);
-    let frequencies = frequencies(settings, powers, pair, comptime![pairs.len], target);
+    let share = operands.deal.own(comptime![kernel.units], comptime![kernel.units.threads()], target);
+    let unit = Unit::new(share, &arguments.0, &arguments.1, kernel);
     take_turn(target);
+    let x = unit.read(&operands.inputs[0usize], comptime![kernel.pieces], comptime![kernel.x]);
+    let results = unit.turned(&x, &unit.angles(operands, &arguments.0));
+    unit.write(y, 0usize, true, &results);
+}
 
-    let x = operands.inputs[0usize].read(&first, comptime![kernel.x]);
-    let is_neox = comptime![kernel.pairing == Pairing::Neox];
-    let partners =
-        if is_neox { operands.inputs[0usize].read(&second, comptime![kernel.x]) } else { Sequence::<f32>::new() };
-    let mut coordinates = Sequence::<u32>::new();
-    #[unroll]
-    for coordinate in 0..comptime![if kernel.sections.is_some() { 4usize } else { 1 }] {
-        let skip = coordinate * settings.coordinate_stride.get(target);
-        coordinates.push(operands.inputs[POSITIONS].read_integer(&unit, skip));
+/// What a thread knows before it reads. Its values are a piece in each of its heads, and then any partners of those.
+#[derive(CubeType)]
+pub struct Unit {
+    pub share: Share,
+    pub first: Share,
+    pub second: Share,
+    /// Its part of the factors.
+    pairs: Share,
+    turns: bool,
+    frequencies: Sequence<Double>,
+    #[cube(comptime)]
+    kernel: Kernel,
+}
+
+/// For each pair of a unit, times the magnitude.
+#[derive(CubeType)]
+pub struct Angles {
+    cosines: Sequence<f32>,
+    sines: Sequence<f32>,
+}
+
+#[cube]
+impl Unit {
+    pub fn new(share: Share, settings: &Settings, powers: &Sequence<Double>, #[comptime] kernel: Kernel) -> Unit {
+        let (pieces, pairs) = comptime![(kernel.pieces, kernel.pairs())];
+        // The units that turn come first.
+        let pair = share.first as u32 * comptime![pairs.len];
+        let turns = pair < settings.pairs;
+        let copied = (share.first as u32 - settings.pairs / comptime![pairs.len]) * comptime![pieces.len];
+        let copied = select(copied < settings.offset, copied, copied + 2 * settings.pairs);
+        let column = select(turns, settings.offset + share.first as u32 * comptime![pieces.len], copied);
+        let head = share.at_0 * comptime![pieces.turns];
+        let heads = select(share.left > 0, settings.heads - head, 0u32);
+        let first = share.moved(head, column as usize, heads, pieces);
+        let second = share.moved(head, (column + settings.pairs) as usize, select(turns, heads, 0u32), pieces);
+        let frequencies = frequencies(settings, powers, pair, comptime![pairs.len], comptime![share.target]);
+        let pairs = share.moved(0u32, pair as usize, select(turns, share.left, 0u32), pairs);
+        Unit { share, first, second, pairs, turns, frequencies, kernel }
     }
-    let factors = if comptime![kernel.factors.is_some()] {
-        let own = unit.moved(0u32, pair as usize, select(turns, unit.left, 0u32), pairs);
-        operands.inputs[FACTORS].read(&own, comptime![kernel.factors.unwrap()])
-    } else {
-        Sequence::<f32>::new()
-    };
 
-    let mut cosines = Sequence::<f32>::new();
-    let mut sines = Sequence::<f32>::new();
-    #[unroll]
-    for i in 0..comptime![pairs.len as usize] {
-        let position = position(&coordinates, pair + comptime![i as u32], comptime![kernel.sections]);
-        let angle = if comptime![kernel.factors.is_some()] {
-            frequencies[i].over(factors[i], target).angle(position, target)
-        } else {
-            frequencies[i].angle(position, target)
-        };
-        cosines.push(cosine(angle, target) * settings.magnitude);
-        sines.push(sine(angle, target) * settings.magnitude);
+    /// In as many of its heads as `pattern` has turns.
+    pub fn read(&self, input: &Input, #[comptime] pattern: Pattern, #[comptime] form: Form) -> Sequence<f32> {
+        let mut values =
+            input.read(&self.first.moved(self.first.at_0, self.first.first, self.first.left, pattern), form);
+        if comptime![self.kernel.is_neox()] {
+            let partners =
+                input.read(&self.second.moved(self.second.at_0, self.second.first, self.second.left, pattern), form);
+            #[unroll]
+            for index in 0..partners.len() {
+                values.push(partners[index]);
+            }
+        }
+        values
     }
 
-    let mut results = Sequence::<f32>::new();
-    let mut partner_results = Sequence::<f32>::new();
-    #[unroll]
-    for i in 0..comptime![pieces.values()] {
-        let own = comptime![(if is_neox { i } else { i / 2 }) % pairs.len as usize];
-        if is_neox {
-            results.push(select(turns, fma(x[i], cosines[own], -(partners[i] * sines[own])), x[i]));
-            partner_results.push(fma(partners[i], cosines[own], x[i] * sines[own]));
-        } else {
-            let across = x[comptime![i ^ 1]] * sines[own];
-            let across = if comptime![i % 2 == 0] { -across } else { across };
-            results.push(select(turns, fma(x[i], cosines[own], across), x[i]));
+    /// Asks for what [`Unit::angles`] reads.
+    pub fn prefetch(&self, operands: &Operands) {
+        operands.inputs[POSITIONS].prefetch_one(&self.share);
+        if comptime![self.kernel.factors.is_some()] {
+            operands.inputs[FACTORS].prefetch(&self.pairs, comptime![self.kernel.factors.unwrap()]);
         }
     }
-    y.write(&first, &results, comptime![kernel.y]);
-    if is_neox {
-        y.write(&second, &partner_results, comptime![kernel.y]);
+
+    pub fn angles(&self, operands: &Operands, settings: &Settings) -> Angles {
+        let (kernel, target) = comptime![(self.kernel, self.share.target)];
+        let mut coordinates = Sequence::<u32>::new();
+        #[unroll]
+        for coordinate in 0..comptime![if kernel.sections.is_some() { 4usize } else { 1 }] {
+            let skip = coordinate * settings.coordinate_stride.get(target);
+            coordinates.push(operands.inputs[POSITIONS].read_integer(&self.share, skip));
+        }
+        let factors = if comptime![kernel.factors.is_some()] {
+            operands.inputs[FACTORS].read(&self.pairs, comptime![kernel.factors.unwrap()])
+        } else {
+            Sequence::<f32>::new()
+        };
+        let mut cosines = Sequence::<f32>::new();
+        let mut sines = Sequence::<f32>::new();
+        #[unroll]
+        for i in 0..comptime![kernel.pairs().len as usize] {
+            let position =
+                position(&coordinates, self.pairs.first as u32 + comptime![i as u32], comptime![kernel.sections]);
+            let angle = if comptime![kernel.factors.is_some()] {
+                self.frequencies[i].over(factors[i], target).angle(position, target)
+            } else {
+                self.frequencies[i].angle(position, target)
+            };
+            cosines.push(cosine(angle, target) * settings.magnitude);
+            sines.push(sine(angle, target) * settings.magnitude);
+        }
+        Angles { cosines, sines }
+    }
+
+    pub fn turned(&self, x: &Sequence<f32>, angles: &Angles) -> Sequence<f32> {
+        let (kernel, count) = comptime![(self.kernel, self.kernel.pieces.values())];
+        let mut results = Sequence::<f32>::new();
+        #[unroll]
+        for i in 0..x.len() {
+            let (pair, partner, leads) = comptime![if kernel.is_neox() {
+                (i, (i + count) % (2 * count), i < count)
+            } else {
+                (i / 2, i ^ 1, i % 2 == 0)
+            }];
+            let own = comptime![pair % kernel.pairs().len as usize];
+            let across = x[partner] * angles.sines[own];
+            let turned = fma(x[i], angles.cosines[own], if leads { -across } else { across });
+            results.push(if comptime![i < count] { select(self.turns, turned, x[i]) } else { turned });
+        }
+        results
+    }
+
+    /// To rows that lie `skip` bytes past their places.
+    pub fn write(&self, y: &mut Output, skip: usize, wanted: bool, values: &Sequence<f32>) {
+        let (form, count) = comptime![(self.kernel.y, self.kernel.pieces.values())];
+        let row = y.place.row(&self.first) + skip;
+        y.write_at(row, &self.first.only_if(wanted), values, form);
+        if comptime![self.kernel.is_neox()] {
+            let mut partners = Sequence::<f32>::new();
+            #[unroll]
+            for index in count..values.len() {
+                partners.push(values[index]);
+            }
+            y.write_at(row, &self.second.only_if(wanted), &partners, form);
+        }
     }
 }
 

@@ -1,12 +1,13 @@
-//! Sorting, as far as it is asked for. `pick` or `sort` turns each segment of a row into a *run* of its first values
-//! in order, and `merge` joins neighbouring runs until a row has one.
+//! Sorting, as far as it is asked for. `pick`, `sift`, `sort` or `network` turns each segment of a row into a *run* of
+//! its first values in order, and `merge` joins neighbouring runs until a row has one.
 //!
 //! A value's *key* is an integer that is greater the earlier the value comes. Zero means that there is no value.
 
 use super::combine::{Combine, across, least_across};
 use super::operands::{Form, Input, Output};
 use super::share::{FEW_VALUES, PLANE, Pattern, Share};
-use super::{Call, Plan, merge, pick, sort};
+use super::{Call, Plan, merge, network, pick, sift, sort};
+use crate::Launch;
 use crate::arguments::arguments;
 use cubecl::prelude::*;
 use kukri_ops::layer::Order;
@@ -14,7 +15,7 @@ use kukri_ops::layer::Order;
 /// A key and its column.
 pub const ENTRY_BYTES: u32 = 8;
 /// Each value that is picked costs a pass over the registers.
-const MOST_PICKED: usize = 8;
+pub const MOST_PICKED: usize = 8;
 
 arguments! {
     /// The runs that a launch writes, or has written.
@@ -43,13 +44,9 @@ impl Runs {
 
 pub fn plan(call: &Call, order: Order, keep: usize) -> Plan {
     let op = &call.op;
-    // The result is exact, so the pattern may depend on the number of rows.
-    let least_lanes = if op.rows() * op.columns < FEW_VALUES || keep > MOST_PICKED { PLANE } else { 1 };
-    let row = Pattern::for_row(op.columns, call.piece_len(&[0]), least_lanes);
-    let pattern = if keep <= MOST_PICKED { pick::pattern(row) } else { sort::pattern(row, op.columns, keep) };
+    let (pattern, first) = first_kernel(call, keep);
     let direction = if order == Order::Descending { 1 } else { u32::MAX };
     let mut runs = Runs::new(op.columns, pattern.span() as usize, keep, direction);
-    let first = if keep <= MOST_PICKED { pick::launch } else { sort::launch };
     let (mut launches, mut entries) = (vec![first(call, pattern, runs)], 0);
     while runs.count > 1 {
         entries = runs.entries().max(entries);
@@ -58,6 +55,26 @@ pub fn plan(call: &Call, order: Order, keep: usize) -> Plan {
         runs = merged;
     }
     Plan { launches, area_bytes: op.rows() * entries * ENTRY_BYTES as usize }
+}
+
+type Launcher = fn(&Call, Pattern, Runs) -> Launch;
+
+/// The result is exact, so the choice may depend on the number of rows.
+fn first_kernel(call: &Call, keep: usize) -> (Pattern, Launcher) {
+    let (columns, has_few_values) = (call.op.columns, call.op.rows() * call.op.columns < FEW_VALUES);
+    let least_lanes = if has_few_values || keep > MOST_PICKED { PLANE } else { 1 };
+    let row = Pattern::for_row(columns, call.piece_len(&[0]), least_lanes);
+    if keep <= MOST_PICKED {
+        match sift::pattern(call).filter(|_| !has_few_values) {
+            Some(pattern) => (pattern, sift::launch),
+            None => (pick::pattern(row), pick::launch),
+        }
+    } else {
+        match sort::pattern(row, columns, keep, has_few_values) {
+            Some(pattern) => (pattern, sort::launch),
+            None => (network::pattern(row, columns), network::launch),
+        }
+    }
 }
 
 #[cube]

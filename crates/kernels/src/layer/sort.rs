@@ -28,12 +28,12 @@ pub struct Kernel {
 
 pub type Arguments = Runs;
 
-pub fn pattern(row: Pattern, columns: usize, keep: usize) -> Pattern {
-    let filtered = row.with_at_most(FILTERED / row.values() as u32);
-    if columns > SHORT && 2 * keep <= filtered.lanes as usize {
-        filtered
+/// None where counting would take longer than a sorting network.
+pub fn pattern(row: Pattern, columns: usize, keep: usize, has_few_values: bool) -> Option<Pattern> {
+    if columns > SHORT {
+        Some(row.with_at_most(FILTERED / row.values() as u32)).filter(|filtered| 2 * keep <= filtered.lanes as usize)
     } else {
-        Pattern::single(columns.next_power_of_two().clamp(PLANE as usize, SHORT) as u32)
+        has_few_values.then(|| Pattern::single(columns.next_power_of_two().max(PLANE as usize) as u32))
     }
 }
 
@@ -51,39 +51,72 @@ pub fn sort(operands: &Operands, y: &mut Output, runs: &Runs, #[comptime] kernel
     take_turn(target);
     let keys = read_keys(&operands.inputs[0usize], &share, runs.direction, comptime![kernel.x]);
 
-    let mut count = operands.deal.segment_len(share.segment, pattern);
     if comptime![pattern.values() == 1] {
         entries[UNIT_POS as usize] = joined(keys[0usize], share.column(0usize));
         sync_cube();
+        let count = operands.deal.segment_len(share.segment, pattern);
+        put_ranked(&entries, count, &share, runs, y, lanes, comptime![kernel.is_last]);
     } else {
-        let passed = Shared::<[Atomic<u32>]>::new_slice(1usize);
-        if UNIT_POS == 0 {
-            passed[0usize].store(0u32);
-        }
-        sync_cube();
-        let bar = bar(&keys, &share, runs.len);
-        let mut passing = 0u32;
+        let count = filter(&mut entries, &keys, &share, bar(&keys, &share, runs.len), lanes);
+        put_ranked(&entries, count, &share, runs, y, lanes, comptime![kernel.is_last]);
+    }
+}
+
+/// Lists a group's values that do not come after `bar`, and counts them. Their order varies from launch to launch.
+#[cube]
+pub fn filter(
+    entries: &mut Shared<[U32x2]>,
+    keys: &Array<u32>,
+    share: &Share,
+    bar: Entry,
+    #[comptime] lanes: u32,
+) -> u32 {
+    let passed = Shared::<[Atomic<u32>]>::new_slice(1usize);
+    if UNIT_POS.is_multiple_of(lanes) {
+        passed[0usize].store(0u32);
+    }
+    let mut passing = 0u32;
+    #[unroll]
+    for index in 0..comptime![share.pattern.values()] {
+        let passes = share.has(index) & !precedes(bar.key, bar.column, keys[index], share.column(index));
+        passing |= select(passes, comptime![1u32 << index], 0u32);
+    }
+    sync_group(lanes);
+    if passing != 0 {
+        let mut place = passed[0usize].fetch_add(passing.count_ones());
         #[unroll]
-        for index in 0..comptime![pattern.values()] {
-            let passes = share.has(index) & !precedes(bar.key, bar.column, keys[index], share.column(index));
-            passing |= select(passes, comptime![1u32 << index], 0u32);
-        }
-        // The order of the entries varies from launch to launch, but their ranks do not.
-        if passing != 0 {
-            let mut place = passed[0usize].fetch_add(passing.count_ones());
-            #[unroll]
-            for index in 0..comptime![pattern.values()] {
-                if passing & comptime![1u32 << index] != 0 {
-                    entries[place as usize] = joined(keys[index], share.column(index));
-                    place += 1;
-                }
+        for index in 0..comptime![share.pattern.values()] {
+            if passing & comptime![1u32 << index] != 0 {
+                entries[place as usize] = joined(keys[index], share.column(index));
+                place += 1;
             }
         }
-        sync_cube();
-        count = passed[0usize].load();
     }
+    sync_group(lanes);
+    passed[0usize].load()
+}
 
-    for own in range_stepped(UNIT_POS, count, lanes) {
+#[cube]
+fn sync_group(#[comptime] lanes: u32) {
+    if comptime![lanes == PLANE] {
+        sync_plane();
+    } else {
+        sync_cube();
+    }
+}
+
+/// Makes the first `count` entries the run of a group's segment.
+#[cube]
+pub fn put_ranked(
+    entries: &Shared<[U32x2]>,
+    count: u32,
+    share: &Share,
+    runs: &Runs,
+    y: &mut Output,
+    #[comptime] lanes: u32,
+    #[comptime] is_last: bool,
+) {
+    for own in range_stepped(UNIT_POS % lanes, count, lanes) {
         let entry = entries[own as usize];
         let (key, column) = (entry.extract(0usize), entry.extract(1usize));
         let mut rank = 0u32;
@@ -97,7 +130,7 @@ pub fn sort(operands: &Operands, y: &mut Output, runs: &Runs, #[comptime] kernel
             }
             next += BATCH;
         }
-        runs.put(y, &share, share.segment, rank, Entry { key, column }, comptime![kernel.is_last]);
+        runs.put(y, share, share.segment, rank, Entry { key, column }, is_last);
     }
 }
 

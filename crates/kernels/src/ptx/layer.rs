@@ -23,6 +23,15 @@ pub fn load_if<T: CubePrimitive>(wanted: bool, address: u64, #[comptime] bytes: 
     value::<T>(out)
 }
 
+/// A predicated [`super::unaligned::prefetch`].
+#[cube]
+pub fn prefetch_if(wanted: bool, address: u64) {
+    gpu_asm!(
+        "{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p prefetch.global.L2 [{}]; }}",
+        in(_) r(u32::cast_from(wanted)), in(_) l(address)
+    );
+}
+
 /// The word of the lane whose index differs in the bits of `mask`.
 #[cube]
 pub fn shuffle_xor(word: u32, #[comptime] mask: u32) -> u32 {
@@ -44,5 +53,12 @@ pub fn special(x: f32, #[comptime] instruction: &str) -> f32 {
 pub fn quotient(a: f32, b: f32) -> f32 {
     let out: f32;
     gpu_asm!("div.full.f32 {}, {}, {};", out(_) out, in(_) f(a), in(_) f(b), options(pure, nomem));
+    f(out)
+}
+
+#[cube]
+pub fn max_or_nan(a: f32, b: f32) -> f32 {
+    let out: f32;
+    gpu_asm!("max.NaN.f32 {}, {}, {};", out(_) out, in(_) f(a), in(_) f(b), options(pure, nomem));
     f(out)
 }

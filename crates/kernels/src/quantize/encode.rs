@@ -5,6 +5,7 @@
 
 use super::levels::{Levels, has_levels};
 use crate::Target;
+use crate::target::math::max_or_nan;
 use crate::target::{rounded_product, widen};
 use cubecl::prelude::*;
 use kukri_formats::description::{Coding, Integer};
@@ -38,11 +39,7 @@ pub fn encode_block(
     }
     let mut scale_bits = HALF_NAN.runtime();
     let mut offset_bits = HALF_NAN.runtime();
-    let mut largest = 0u32;
-    #[unroll]
-    for i in 0..BLOCK {
-        largest = max(largest, magnitude(values[i]));
-    }
+    let largest = largest_magnitude(values, target);
     if largest < INFINITY {
         let least = comptime![-description.code.bias() as f32];
         let top = comptime![(1u32 << description.code.bits()) - 1];
@@ -160,6 +157,21 @@ fn first_with(values: &Sequence<f32>, #[comptime] extreme: Extreme) -> f32 {
         }
     }
     field[0]
+}
+
+/// As bits. Floats take one instruction each, but a portable backend may flush the subnormal ones.
+#[cube]
+fn largest_magnitude(values: &Sequence<f32>, #[comptime] target: Target) -> u32 {
+    let mut largest = 0u32;
+    #[unroll]
+    for i in 0..BLOCK {
+        largest = if comptime![target == Target::Cuda] {
+            u32::reinterpret(max_or_nan(f32::reinterpret(largest), f32::abs(values[i]), target))
+        } else {
+            max(largest, magnitude(values[i]))
+        };
+    }
+    largest
 }
 
 /// As bits, which order as the magnitudes do, with NaN the largest.

@@ -1,13 +1,13 @@
 //! Threads load and store one another's blocks through shared memory, so that neighbours touch neighbouring addresses.
 
-use super::{Kernel, THREADS, put};
+use super::{Kernel, THREADS, part};
 use cubecl::prelude::*;
 
 #[derive(CubeType)]
 pub struct Exchange<N: Size, Out: Int> {
     /// Where each thread's block starts in `x`.
     x_starts: Shared<[usize]>,
-    /// From each thread's block in `encoded` to the same in the output. The sums wrap.
+    /// From each group of blocks in `encoded` to the same in the output. The sums wrap.
     out_shifts: Shared<[usize]>,
     loaded: Shared<[Vector<u32, N>]>,
     encoded: Shared<[Out]>,
@@ -31,7 +31,7 @@ impl<N: Size, Out: Int> Exchange<N, Out> {
             x_starts: Shared::<[usize]>::new_slice(THREADS as usize),
             out_shifts: Shared::<[usize]>::new_slice(THREADS as usize),
             loaded: Shared::<[Vector<u32, N>]>::new_slice(comptime![(THREADS * load_pitch(kernel)) as usize]),
-            encoded: Shared::<[Out]>::new_slice(comptime![(THREADS * kernel.stores()) as usize]),
+            encoded: Shared::<[Out]>::new_aligned_slice(comptime![(THREADS * kernel.stores()) as usize], 16usize),
         }
     }
 
@@ -69,29 +69,38 @@ impl<N: Size, Out: Int> Exchange<N, Out> {
     }
 
     /// Stores the blocks of the first `present` threads, but for those that have no place.
-    pub fn store(
+    ///
+    /// `start` is that of the thread's group.
+    pub fn store<M: Size>(
         &mut self,
-        out: &mut [Out],
+        out: &mut [Vector<Out, M>],
         start: usize,
         has_place: bool,
         words: &Array<u32>,
         present: u32,
         #[comptime] kernel: Kernel,
     ) {
-        let stores = comptime![kernel.stores()];
-        let own = (UNIT_POS * stores) as usize;
-        // No block's shift is as far below zero.
+        let (stores, group) = comptime![(kernel.stores(), kernel.group())];
+        // No group's shift is as far below zero.
         let nowhere = 0usize.runtime() - comptime![(THREADS * stores) as usize];
-        self.out_shifts[UNIT_POS as usize] = select(has_place, start - own, nowhere);
-        put::<Out>(&mut self.encoded, own, words, kernel);
+        self.out_shifts[UNIT_POS as usize] = select(has_place, start - (UNIT_POS / group * stores) as usize, nowhere);
+        #[unroll]
+        for index in 0..comptime![stores as usize] {
+            self.encoded[(UNIT_POS * stores) as usize + index] = part::<Out>(words, index, kernel);
+        }
         sync_cube();
         #[unroll]
-        for turn in 0..stores {
+        for turn in 0..comptime![stores.div_ceil(group)] {
             // Past the end a thread repeats the last store: a branch would put the turns' latencies end to end.
-            let store = min(UNIT_POS + comptime![turn * THREADS], present * stores - 1);
-            let (shift, encoded) = (self.out_shifts[(store / stores) as usize], self.encoded[store as usize]);
+            let store = min(UNIT_POS + comptime![turn * THREADS], present / group * stores - 1);
+            let shift = self.out_shifts[(store / stores * group) as usize];
+            let mut parts = Vector::<Out, M>::empty();
+            #[unroll]
+            for index in 0..comptime![group as usize] {
+                parts.insert(index, self.encoded[(store * group) as usize + index]);
+            }
             if comptime![!kernel.scatters] || shift != nowhere {
-                out[shift + store as usize] = encoded;
+                out[shift + store as usize] = parts;
             }
         }
     }

@@ -12,8 +12,10 @@ pub fn has_levels(format: Format) -> bool {
     matches!(format.description().meaning, Meaning::Levels(_))
 }
 
+pub const TABLE_BYTES: u32 = 2 * 4 * CELLS as u32;
+
 pub fn shared_bytes(format: Format) -> u32 {
-    if has_levels(format) { 2 * 4 * CELLS as u32 } else { 0 }
+    if has_levels(format) { TABLE_BYTES } else { 0 }
 }
 
 /// Gives each cell's nearest level and its code: from tables in shared memory, or else by 15 comparisons.

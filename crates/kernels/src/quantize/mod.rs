@@ -1,15 +1,17 @@
 //! Quantizes rows of floats into raw blocks, as a KV cache needs. The kernel is portable.
 //!
-//! One thread encodes one block in its registers, so nothing is reduced across threads. Stores are one or two bytes
-//! wide and never reach outside a row; a portable backend needs 8- and 16-bit storage for them.
+//! One thread encodes one block in its registers, so nothing is reduced across threads. Stores are as wide as the
+//! rows' alignment allows, and never reach outside one; a portable backend needs 8- and 16-bit storage for them.
 
-mod encode;
+pub(crate) mod encode;
 mod exchange;
-mod levels;
+pub(crate) mod levels;
 
 use crate::arguments::{Argument, arguments};
 use crate::compile::slice;
-use crate::target::memory::{Count, load_word_if, take_turn};
+use crate::divisor::Divisor;
+use crate::layer::operands::{Ahead, EARLY_BYTES};
+use crate::target::memory::{Count, load_word_if, prefetch_if, take_turn};
 use crate::target::widen;
 use crate::{Launch, Shape, Target};
 use cubecl::prelude::*;
@@ -22,6 +24,8 @@ use levels::{Levels, has_levels};
 const THREADS: u32 = 128;
 /// Of the widest load.
 const WIDE_BYTES: usize = 16;
+/// What one prefetch brings from DRAM.
+const FETCHED_BYTES: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Kernel {
@@ -30,8 +34,8 @@ pub struct Kernel {
     pub from: DType,
     /// Rows of `x` are contiguous and start on multiples of 16 bytes.
     pub wide_loads: bool,
-    /// Rows of blocks start on even addresses.
-    pub wide_stores: bool,
+    /// 1, 2 or, if it `shares`, 8. Rows of blocks start on multiples of it, and are whole multiples long.
+    pub store_bytes: usize,
     /// Whether it uses shared memory, to coalesce its loads and stores and to look up levels. CubeCL's SPIR-V for that
     /// is valid only where a driver has `VK_KHR_workgroup_memory_explicit_layout`.
     pub shares: bool,
@@ -58,10 +62,11 @@ arguments! {
         pub ids: Rows,
         /// In each matrix of blocks.
         pub out_rows: u32,
-        pub blocks: Count,
-        pub row_blocks: u32,
-        pub rows: u32,
-        pub inner: u32,
+        pub blocks: u32,
+        pub row_blocks: Divisor,
+        pub rows: Divisor,
+        pub inner: Divisor,
+        pub ahead: Ahead,
     }
 }
 
@@ -84,26 +89,30 @@ pub fn launch(op: &QuantizeOp, addresses: [u64; 2], shares: bool) -> Launch {
     let is_aligned = |address: u64, steps: [usize; 4], bytes: usize| {
         steps.into_iter().chain([address as usize]).all(|step| step.is_multiple_of(bytes))
     };
+    let row_blocks = op.blocks.columns() / BLOCK;
+    let suits = |bytes: usize| {
+        is_aligned(addresses[1], out, bytes) && (bytes <= 2 || shares && row_blocks.is_multiple_of(bytes / 2))
+    };
     let kernel = Kernel {
         format: op.blocks.format(),
         from,
         wide_loads: column_stride == 1 && is_aligned(addresses[0], x, WIDE_BYTES),
-        wide_stores: is_aligned(addresses[1], out, 2),
+        store_bytes: [8, 2].into_iter().find(|&bytes| suits(bytes)).unwrap_or(1),
         shares,
         scatters: ids.is_some(),
     };
-    let row_blocks = op.blocks.columns() / BLOCK;
     let blocks = lens.iter().product::<usize>() * row_blocks;
     let arguments = Arguments {
         x: Rows::new(x, kernel.load_bytes()),
         load_stride: column_stride.into(),
-        out: Rows::new(out, kernel.store_bytes()),
+        out: Rows::new(out, kernel.store_bytes),
         ids: Rows::new(ids.unwrap_or_default(), 1),
         out_rows: op.blocks.rows() as u32,
-        blocks: blocks.into(),
-        row_blocks: row_blocks as u32,
-        rows: lens[2] as u32,
-        inner: lens[1] as u32,
+        blocks: blocks as u32,
+        row_blocks: Divisor::new(row_blocks),
+        rows: Divisor::new(lens[2]),
+        inner: Divisor::new(lens[1]),
+        ahead: Ahead::new(lens[2], op.blocks.columns() * from.size(), EARLY_BYTES, 0),
     };
     let cubes = blocks.div_ceil(THREADS as usize) as u32;
     Launch::new(crate::Kernel::Quantize(kernel), cubes, kernel.shared_bytes(), &arguments)
@@ -117,31 +126,41 @@ impl Kernel {
     }
 
     pub(crate) fn define(self, builder: &mut KernelBuilder, target: Target) {
-        let define = match (self.load_bytes(), self.store_bytes()) {
-            (WIDE_BYTES, 2) => Kernel::define_with::<u32, 4, u16>,
-            (WIDE_BYTES, _) => Kernel::define_with::<u32, 4, u8>,
-            (4, 2) => Kernel::define_with::<u32, 1, u16>,
-            (4, _) => Kernel::define_with::<u32, 1, u8>,
-            (_, 2) => Kernel::define_with::<u16, 1, u16>,
-            (_, _) => Kernel::define_with::<u16, 1, u8>,
-        };
-        define(self, builder, target);
+        match self.load_bytes() {
+            WIDE_BYTES => self.define_loading::<u32, 4>(builder, target),
+            4 => self.define_loading::<u32, 1>(builder, target),
+            _ => self.define_loading::<u16, 1>(builder, target),
+        }
     }
 
-    fn define_with<In: Int, const N: usize, Out: Int>(self, b: &mut KernelBuilder, target: Target) {
+    fn define_loading<In: Int, const N: usize>(self, builder: &mut KernelBuilder, target: Target) {
+        match self.store_bytes {
+            8 => self.define_with::<In, N, u16, 4>(builder, target),
+            2 => self.define_with::<In, N, u16, 1>(builder, target),
+            _ => self.define_with::<In, N, u8, 1>(builder, target),
+        }
+    }
+
+    fn define_with<In: Int, const N: usize, Out: Int, const M: usize>(self, b: &mut KernelBuilder, target: Target) {
         let (x, mut out) = (slice(b), slice(b));
         // Without ids, any slice will do in their place, since it is never read.
         let ids = if self.scatters { slice(b) } else { x.expand.into() };
         let arguments = Arguments::declare(b);
-        quantize::expand::<In, Const<N>, Out>(&b.scope, &x, &mut out, &ids, &arguments, self, target);
+        quantize::expand::<In, Const<N>, Out, Const<M>>(&b.scope, &x, &mut out, &ids, &arguments, self, target);
     }
 
     fn load_bytes(self) -> usize {
         if self.wide_loads { WIDE_BYTES } else { self.from.size() }
     }
 
-    fn store_bytes(self) -> usize {
-        if self.wide_stores { 2 } else { 1 }
+    /// What an encoded block is cut into, and a store holds one or more of.
+    fn part_bytes(self) -> usize {
+        self.store_bytes.min(2)
+    }
+
+    /// The parts in a store, and so the blocks that fill whole stores.
+    fn group(self) -> u32 {
+        (self.store_bytes / self.part_bytes()) as u32
     }
 
     /// For one block.
@@ -149,9 +168,9 @@ impl Kernel {
         (BLOCK * self.from.size() / self.load_bytes()) as u32
     }
 
-    /// For one block.
+    /// For one group, and so the parts of one block.
     fn stores(self) -> u32 {
-        self.format.description().block_bytes / self.store_bytes() as u32
+        self.format.description().block_bytes / self.part_bytes() as u32
     }
 
     fn shared_bytes(self) -> u32 {
@@ -177,9 +196,9 @@ impl Rows {
 }
 
 #[cube]
-fn quantize<In: Int, N: Size, Out: Int>(
+fn quantize<In: Int, N: Size, Out: Int, M: Size>(
     x: &[Vector<In, N>],
-    out: &mut [Out],
+    out: &mut [Vector<Out, M>],
     ids: &[u32],
     arguments: &Arguments,
     #[comptime] kernel: Kernel,
@@ -187,18 +206,28 @@ fn quantize<In: Int, N: Size, Out: Int>(
 ) {
     let mut exchange = Exchange::<N, Out>::new(kernel);
     let levels = Levels::new(comptime![kernel.shares && has_levels(kernel.format)]);
-    let (blocks, row_blocks) = (arguments.blocks.get(target), arguments.row_blocks as usize);
     let load_stride = if comptime![kernel.wide_loads] { 1usize.runtime() } else { arguments.load_stride.get(target) };
 
-    let first = CUBE_POS_X as usize * THREADS as usize;
+    let first = CUBE_POS_X * THREADS;
     // Each thread finds its own block. Those past the end repeat the last.
-    let present = min(blocks - first, THREADS as usize) as u32;
-    let block = first + min(UNIT_POS, present - 1) as usize;
-    let (all_rows, column) = (block / row_blocks, block % row_blocks);
-    let (matrix, row) = ((all_rows / arguments.rows as usize) as u32, (all_rows % arguments.rows as usize) as u32);
-    let (outer, inner) = (matrix / arguments.inner, matrix % arguments.inner);
+    let present = min(arguments.blocks - first, THREADS);
+    let block = first + min(UNIT_POS, present - 1);
+    let all_rows = arguments.row_blocks.quotient(block);
+    let matrix = arguments.rows.quotient(all_rows);
+    let outer = arguments.inner.quotient(matrix);
+    let column = (block - all_rows * arguments.row_blocks.value) as usize;
+    let (row, inner) = (all_rows - matrix * arguments.rows.value, matrix - outer * arguments.inner.value);
     let x_start =
         arguments.x.start(outer, inner, row, target) + column * comptime![kernel.loads() as usize] * load_stride;
+    if comptime![kernel.wide_loads] {
+        let ahead = arguments.ahead.distance as usize * arguments.x.row_stride.get(target) * WIDE_BYTES;
+        #[unroll]
+        for part in 0..comptime![BLOCK * kernel.from.size() / FETCHED_BYTES] {
+            let byte = x_start * WIDE_BYTES + part * FETCHED_BYTES;
+            prefetch_if::<Vector<In, N>>(row < arguments.ahead.early, x, byte, target);
+            prefetch_if::<Vector<In, N>>(row < arguments.ahead.leading, x, byte + ahead, target);
+        }
+    }
     take_turn(target);
     let mut out_row = row;
     if comptime![kernel.scatters] {
@@ -221,23 +250,23 @@ fn quantize<In: Int, N: Size, Out: Int>(
 
     let words = encode_block(&values, &levels, comptime![kernel.format], target);
 
-    let out_start = arguments.out.start(outer, inner, out_row, target) + column * comptime![kernel.stores() as usize];
+    let (group, stores) = (column / comptime![kernel.group() as usize], comptime![kernel.stores() as usize]);
+    let out_start = arguments.out.start(outer, inner, out_row, target) + group * stores;
     let has_place = out_row < arguments.out_rows;
     if comptime![kernel.shares] {
-        exchange.store(out, out_start, has_place, &words, present, kernel);
+        exchange.store::<M>(out, out_start, has_place, &words, present, kernel);
     } else if UNIT_POS < present && has_place {
-        put::<Out>(out, out_start, &words, kernel);
+        #[unroll]
+        for index in 0..stores {
+            out[out_start + index] = Vector::new(part::<Out>(&words, index, kernel));
+        }
     }
 }
 
-/// Writes a block's words from `start` on.
 #[cube]
-fn put<Out: Int>(out: &mut [Out], start: usize, words: &Array<u32>, #[comptime] kernel: Kernel) {
-    #[unroll]
-    for store in 0..comptime![kernel.stores() as usize] {
-        let bit = comptime![8 * store * kernel.store_bytes()];
-        out[start + store] = Out::cast_from(words[comptime![bit / 32]] >> comptime![bit as u32 % 32]);
-    }
+fn part<Out: Int>(words: &Array<u32>, #[comptime] index: usize, #[comptime] kernel: Kernel) -> Out {
+    let bit = comptime![8 * index * kernel.part_bytes()];
+    Out::cast_from(words[comptime![bit / 32]] >> comptime![bit as u32 % 32])
 }
 
 /// Appends the values of one load.

@@ -32,6 +32,18 @@ pub fn inverse_root(x: f32, #[comptime] target: Target) -> f32 {
     if comptime![target == Target::Cuda] { special(x, "rsqrt.approx") } else { f32::inverse_sqrt(x) }
 }
 
+/// The greater of two numbers, or NaN if either is.
+#[cube]
+pub fn max_or_nan(a: f32, b: f32, #[comptime] target: Target) -> f32 {
+    if comptime![target == Target::Cuda] {
+        ptx::layer::max_or_nan(a, b)
+    } else {
+        // By its bits, which a compiler's fast math cannot assume away.
+        let is_nan = u32::reinterpret(b) & 0x7fff_ffff > comptime![f32::INFINITY.to_bits()];
+        select(is_nan || b > a, b, a)
+    }
+}
+
 /// Of about half a turn at most, either way.
 #[cube]
 pub fn sine(turns: f32, #[comptime] target: Target) -> f32 {

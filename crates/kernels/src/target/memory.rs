@@ -44,9 +44,9 @@ pub fn take_turn(#[comptime] target: Target) {
 
 /// A hint, which may come before [`take_turn`].
 #[cube]
-pub fn prefetch(buffer: &[u32], byte: usize, #[comptime] target: Target) {
+pub fn prefetch_if<T: CubePrimitive>(wanted: bool, buffer: &[T], byte: usize, #[comptime] target: Target) {
     if comptime![target == Target::Cuda] {
-        ptx::unaligned::prefetch(address_of::<u32>(buffer) + byte as u64);
+        ptx::layer::prefetch_if(wanted, address_of::<T>(buffer) + byte as u64);
     }
 }
 

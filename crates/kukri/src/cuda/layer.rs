@@ -2,8 +2,8 @@
 
 use super::backend::Cuda;
 use super::memory::Buffer;
-use crate::{Result, backend::Storage};
-use kukri_kernels::layer::Call;
+use crate::{Device, Result, backend::Storage};
+use kukri_kernels::layer::{Call, rotary};
 use kukri_ops::layer::LayerOp;
 
 impl Cuda {
@@ -22,4 +22,24 @@ impl Cuda {
             })
         })
     }
+}
+
+impl Device {
+    /// Runs chains that [`rotary::launch`] takes, whose buffers are among `operands`.
+    pub(crate) fn run_chains<'a>(
+        &self,
+        chains: &[rotary::Chain],
+        operands: impl IntoIterator<Item = &'a Storage>,
+    ) -> Result<()> {
+        let (cuda, (launch, buffers)) = (self.as_cuda()?, rotary::launch(chains).expect("the caller has asked"));
+        cuda.context().function(&launch.kernel)?;
+        // SAFETY: as for the separate operations.
+        let launch = |stream, _| unsafe { cuda.context().launch(&launch, &buffers, stream, cuda.dependent) };
+        cuda.queue.submit(operands, 0, launch)
+    }
+}
+
+/// Zero for a buffer that has no memory yet, and will be as well aligned.
+pub(crate) fn address(buffer: &Storage) -> u64 {
+    buffer.try_get::<Buffer>().map_or(0, |buffer| buffer.address)
 }

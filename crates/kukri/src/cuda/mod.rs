@@ -31,6 +31,7 @@ pub(crate) use backend::Cuda;
 use context::Context;
 use kernels::linear::{Gpu, Plan};
 use kukri_ops::View;
+pub(crate) use layer::address;
 use memory::{Buffer, Stream};
 pub(crate) use planner::{Choice, Planner};
 pub(crate) use products::Products;

@@ -2,9 +2,10 @@
 
 use kukri::DType::{self, Bf16, F16, F32};
 use kukri::Format;
+use kukri::cuda::kernels::layer::rotary::{self, Chain, Scatter};
 use kukri::cuda::kernels::{Kernel, layer::Call, quantize};
 use kukri::layer::{Expression, NormKind, Order, Pairing, RopeOptions, Sections};
-use kukri::ops::{Result, View, layer::LayerOp, layer::Router};
+use kukri::ops::{QuantizeOp, Result, View, WeightView, layer::LayerOp, layer::Router};
 
 const HIDDEN: usize = 4096;
 const VOCABULARY: usize = 248_320;
@@ -17,12 +18,38 @@ pub fn uses() -> Vec<(String, Vec<Kernel>)> {
             uses.push((format!("layers::{name}_{dtype}_m{tokens}"), kernels));
         }
     }
+    for (tokens, dtype, format) in [(1, F32, None), (4096, F32, None), (4096, Bf16, None), (1, F32, Some(Format::Q8_0))]
+    {
+        let chains = qwen_chains(tokens, dtype, format).expect("the operands agree");
+        let (launch, _) = rotary::launch(&chains).expect("the kernel takes them");
+        uses.push((
+            format!("layers::rotary_{dtype}_{}_m{tokens}", format.unwrap_or(Format::Dense(F16))),
+            vec![launch.kernel],
+        ));
+    }
     for format in [Format::Q8_0, Format::IQ4_NL] {
         let kernel =
-            quantize::Kernel { format, from: F32, wide_loads: true, wide_stores: true, shares: true, scatters: true };
+            quantize::Kernel { format, from: F32, wide_loads: true, store_bytes: 8, shares: true, scatters: true };
         uses.push((format!("layers::scatter_{format}"), vec![Kernel::Quantize(kernel)]));
     }
     uses
+}
+
+/// The cache is f16 unless it has a format.
+fn qwen_chains(tokens: usize, dtype: DType, format: Option<Format>) -> Result<[Chain; 3]> {
+    let (x, cache) = (View::contiguous(dtype, &[tokens, 8, 128])?, [8, 8192, 128]);
+    let (weight, ids, rows) = (View::contiguous(dtype, &[128])?, View::contiguous(F32, &[tokens])?, x.transpose(0, 1)?);
+    let (call, neox) =
+        (|op| Call { op, addresses: [0; 5] }, RopeOptions { pairing: Pairing::Neox, ..RopeOptions::default() });
+    let norm = Some(call(LayerOp::norm(NormKind::Rms, 1e-6, &x, [Some(&weight), None], &x)?));
+    let queries = Chain { norm, rope: Some(call(LayerOp::rope(neox, &x, &ids, None, &x)?)), scatter: None };
+    let scatter = Some(match format {
+        Some(format) => {
+            Scatter::Blocks(QuantizeOp::with_ids(&rows, Some(&ids), WeightView::contiguous(format, &cache)?)?, [0; 3])
+        }
+        None => Scatter::Rows(call(LayerOp::scatter(&rows, &ids, &View::contiguous(F16, &cache)?)?)),
+    });
+    Ok([queries.clone(), Chain { scatter: scatter.clone(), ..queries }, Chain { scatter, ..Chain::default() }])
 }
 
 fn ops(tokens: usize, dtype: DType) -> Result<Vec<(&'static str, LayerOp)>> {
@@ -70,6 +97,8 @@ fn ops(tokens: usize, dtype: DType) -> Result<Vec<(&'static str, LayerOp)>> {
         ("route", LayerOp::route(Router { used: 8, normalize: true }, &rows(128)?, &ids(16)?)?),
         ("mix", LayerOp::mix(&View::contiguous(dtype, &[tokens, 8, HIDDEN])?, &ids(8)?, Some(&x), &x)?),
         ("top_k", best(VOCABULARY, 40)?),
+        ("top_8", best(HIDDEN, 8)?),
+        ("long_argsort", best(HIDDEN, HIDDEN)?),
         ("argsort", best(128, 128)?),
     ])
 }

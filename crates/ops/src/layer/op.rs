@@ -233,10 +233,18 @@ impl LayerOp {
     /// Where the `row`-th row lies along each axis.
     pub fn place(&self, mut row: usize) -> [usize; AXES] {
         self.lens.map(|len| {
-            let at = row % len;
-            row /= len;
+            // Most rows lie along one axis, and a short row would notice four divisions.
+            let at;
+            (at, row) = if row < len { (row, 0) } else { (row % len, row / len) };
             at
         })
+    }
+
+    /// The same operation, with `axis` in the place of the first.
+    pub fn with_first_axis(mut self, axis: usize) -> LayerOp {
+        self.lens.swap(0, axis);
+        self.inputs.iter_mut().flatten().chain([&mut self.y]).for_each(|operand| operand.strides.swap(0, axis));
+        self
     }
 
     /// The values in a row of `y`.

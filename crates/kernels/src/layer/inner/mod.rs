@@ -7,7 +7,7 @@ mod kernel;
 
 pub use kernel::inner;
 
-use super::operands::{Access, Form};
+use super::operands::{Access, EARLY_BYTES, Form};
 use super::share::{Deal, PLANE, Pattern, TURNS, Walk};
 use super::{Call, Plan, combine};
 use crate::Launch;
@@ -18,16 +18,12 @@ use kukri_ops::Activation;
 use kukri_ops::layer::{INPUTS, Inner, LayerOp, Operand, Terms};
 
 const LANES: u32 = 256;
-/// Those that share a vector hold more registers, which smaller blocks divide with less waste.
-const SHARING_LANES: u32 = 128;
 /// The rows that a group multiplies by one vector. With fewer, reading it again and again would saturate L2.
 const SHARING_ROWS: u32 = 4;
 /// This many groups fill the largest GPU, so their rows are not cut.
 const ENOUGH_GROUPS: usize = 512;
 /// One block joins this many results in four rounds.
 const MOST_GROUPS: usize = 1 << 14;
-/// Fetched while the kernel ahead ends: what DRAM delivers in the few microseconds between two kernels.
-const EARLY_BYTES: u32 = 8 << 20;
 
 // The inputs after `x`.
 const OTHER: usize = 1;
@@ -81,10 +77,10 @@ impl Kernel {
 pub fn plan(call: &Call, inner: Inner) -> Plan {
     let op = &call.op;
     let shares_vector = op.lens[0] > 1 && op.inputs[OTHER].is_some_and(|other| other.strides[0] == 0);
-    let (rows, turns, lanes) = if shares_vector { (SHARING_ROWS, TURNS / 2, SHARING_LANES) } else { (1, TURNS, LANES) };
-    let pieces = pattern(op.columns, Walk::Pieces, call.piece_len(&[0]), turns, lanes);
+    let (rows, turns) = if shares_vector { (SHARING_ROWS, TURNS / 2) } else { (1, TURNS) };
+    let pieces = pattern(op.columns, Walk::Pieces, call.piece_len(&[0]), turns, LANES);
     let is_wide = op.columns.is_multiple_of(pieces.len as usize) && call.own_form(0, pieces).access == Access::Wide;
-    let first = if is_wide { pieces } else { pattern(op.columns, Walk::Values, 4, turns, lanes) };
+    let first = if is_wide { pieces } else { pattern(op.columns, Walk::Values, 4, turns, LANES) };
 
     let (groups, rounds) = (op.rows().div_ceil(rows as usize), op.columns.div_ceil(first.span() as usize));
     // A second launch takes as long as two rounds.
@@ -111,7 +107,7 @@ fn pattern(columns: usize, walk: Walk, len: u32, turns: u32, lanes: u32) -> Patt
 }
 
 /// Each of a row's `segments` writes one column of the output.
-fn launch(call: &Call, inner: Inner, pattern: Pattern, rows: u32, segments: usize, early_bytes: u32) -> Launch {
+fn launch(call: &Call, inner: Inner, pattern: Pattern, rows: u32, segments: usize, early_bytes: usize) -> Launch {
     let (op, Inner { terms, alpha, beta, activation }) = (&call.op, inner);
     let inputs = std::array::from_fn(|slot| call.form(slot, pattern));
     let kernel = Kernel { terms, inputs, y: op.y.dtype, activation, rows, pattern };
@@ -121,7 +117,7 @@ fn launch(call: &Call, inner: Inner, pattern: Pattern, rows: u32, segments: usiz
 
     let streams = if rows > 1 { rows } else { 1 + u32::from(kernel.has(OTHER)) };
     let block_bytes = streams * pattern.threads() * (pattern.values() * kernel.form(0).dtype.size()) as u32;
-    let early_blocks = early_bytes / block_bytes;
+    let early_blocks = early_bytes as u32 / block_bytes;
     let arguments = Arguments { rows: op.lens[0] as u32, columns: op.columns as u32, early_blocks, alpha, beta };
     let blocks = deal.blocks(pattern, pattern.threads());
     call.launch(super::Kernel::Inner(kernel), deal, blocks, SHARING_ROWS * combine::SHARED_BYTES, arguments)

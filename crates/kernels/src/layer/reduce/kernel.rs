@@ -1,6 +1,6 @@
 //! The order of the steps, and the sums across a group between them.
 
-use super::steps::{affine, normed, read_affine, read_record, read_values, scaled, terms};
+use super::steps::{affine, normed, read_affine, read_record, read_values, scaled, sum_of_squares, terms};
 use super::{Arguments, BIAS, Kernel, LAYER, Pass, SINK, WEIGHT};
 use crate::layer::combine::{Combine, floats_across};
 use crate::layer::operands::{Operands, Output};
@@ -28,6 +28,9 @@ pub fn reduce(
         if comptime![kernel.applies(slot)] {
             operands.inputs[slot].prefetch(&share.only_if(share.row == 0), comptime![kernel.form(slot)]);
         }
+    }
+    if comptime![pass == Pass::Whole] {
+        operands.inputs[0usize].prefetch_ahead(&share, &arguments.ahead, comptime![kernel.form(0)]);
     }
     let (x_row, y_row) = (operands.inputs[0usize].row(&share), y.place.row(&share));
     take_turn(target);
@@ -83,8 +86,8 @@ pub fn reduce(
         #[unroll]
         for index in 0..comptime![pattern.values()] {
             sum += terms[index];
-            squares = fma(terms[index], terms[index], squares);
         }
+        squares = sum_of_squares(&terms);
     }
     let sum = if comptime![kernel.needs_sum()] {
         floats_across(sum, Combine::FloatSum, lanes, target)

@@ -8,8 +8,9 @@ mod kernel;
 mod steps;
 
 pub use kernel::reduce;
+pub use steps::{or_zeros, rms_scale, sum_of_squares};
 
-use super::operands::{Access, Form};
+use super::operands::{Access, Ahead, Form};
 use super::share::{Deal, Pattern};
 use super::{Call, Plan, combine};
 use crate::arguments::arguments;
@@ -21,6 +22,8 @@ const MOST_LANES: u32 = 1024;
 const SEGMENT_LANES: u32 = 256;
 /// A segment's pivot, its sum of terms and of their squares, and its length.
 const RECORD_BYTES: u32 = 16;
+/// A block has no loads under way while it sums, so it first asks for the row that lies this far on.
+const AHEAD_BYTES: usize = 2 << 20;
 const LAYER: Reduction = Reduction::Norm(NormKind::Layer);
 
 // The inputs after `x`.
@@ -53,6 +56,7 @@ arguments! {
         pub per_column: f32,
         /// The segments that a row was measured in.
         pub records: u32,
+        pub ahead: Ahead,
     }
 }
 
@@ -87,7 +91,8 @@ impl Kernel {
     }
 }
 
-pub fn plan(call: &Call, reduction: Reduction, number: f32) -> Plan {
+/// That of a group that holds a whole row.
+pub fn whole_pattern(call: &Call, reduction: Reduction) -> Pattern {
     let op = &call.op;
     let len = call.piece_len(match reduction {
         Reduction::Norm(_) => &[0, WEIGHT, BIAS, INPUTS],
@@ -97,13 +102,23 @@ pub fn plan(call: &Call, reduction: Reduction, number: f32) -> Plan {
     // A bias, or a layer norm's terms, leave registers for only as many halves as f32s.
     let is_heavy = reduction == LAYER || reduction != Reduction::Softmax && op.inputs[BIAS].is_some();
     let len = if is_heavy { len.min(4) } else { len };
-    let whole = Pattern::for_row(op.columns, len, 1);
+    Pattern::for_row(op.columns, len, 1)
+}
+
+pub fn plan(call: &Call, reduction: Reduction, number: f32) -> Plan {
+    let op = &call.op;
+    let whole = whole_pattern(call, reduction);
     // Narrow accesses need more registers than the largest block has.
     let fits = whole.lanes <= if whole.has_pieces() { MOST_LANES } else { MOST_LANES / 2 };
     let pattern = if fits { whole } else { whole.with_at_most(SEGMENT_LANES) };
     let deal = Deal::new(op.lens, op.columns, pattern);
     let number = if reduction == Reduction::Norm(NormKind::L2) { number.recip() } else { number };
-    let arguments = Arguments { number, per_column: (op.columns as f32).recip(), records: deal.segments.value };
+    let arguments = Arguments {
+        number,
+        per_column: (op.columns as f32).recip(),
+        records: deal.segments.value,
+        ahead: call.ahead(AHEAD_BYTES),
+    };
     let launch = |pass, deal: Deal| {
         let inputs = std::array::from_fn(|slot| call.form(slot, pattern));
         let kernel =

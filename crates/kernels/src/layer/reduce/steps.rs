@@ -23,10 +23,7 @@ pub fn read_values(
     let x = operands.inputs[0usize].read_at(row, &share.only_if(needs_x), comptime![kernel.form(0)]);
     let mut values = Sequence::<f32>::new();
     if comptime![kernel.reduction != Reduction::Softmax] {
-        #[unroll]
-        for index in 0..count {
-            values.push(select(share.has(index), x[index], 0f32));
-        }
+        or_zeros(&x, share)
     } else if comptime![kernel.has(MASK)] {
         let mask = operands.inputs[MASK].read(share, comptime![kernel.form(MASK)]);
         let mut slope = 1f32;
@@ -39,11 +36,23 @@ pub fn read_values(
             let is_seen = share.has(index) && mask[index] != f32::NEG_INFINITY;
             values.push(select(is_seen, fma(x[index], scale, slope * mask[index]), f32::NEG_INFINITY));
         }
+        values
     } else {
         #[unroll]
         for index in 0..count {
             values.push(select(share.has(index), rounded_product(x[index], scale, target), f32::NEG_INFINITY));
         }
+        values
+    }
+}
+
+/// With zeros for the values that the share does not have.
+#[cube]
+pub fn or_zeros(loaded: &Sequence<f32>, share: &Share) -> Sequence<f32> {
+    let mut values = Sequence::<f32>::new();
+    #[unroll]
+    for index in 0..loaded.len() {
+        values.push(select(share.has(index), loaded[index], 0f32));
     }
     values
 }
@@ -98,8 +107,23 @@ pub fn normed(
         let scale = inverse_root(squares, target);
         scaled(terms, select(scale > arguments.number, arguments.number, scale), target)
     } else {
-        scaled(terms, inverse_root(fma(squares, arguments.per_column, arguments.number), target), target)
+        scaled(terms, rms_scale(squares, arguments.per_column, arguments.number, target), target)
     }
+}
+
+#[cube]
+pub fn rms_scale(squares: f32, per_column: f32, epsilon: f32, #[comptime] target: Target) -> f32 {
+    inverse_root(fma(squares, per_column, epsilon), target)
+}
+
+#[cube]
+pub fn sum_of_squares(terms: &Sequence<f32>) -> f32 {
+    let mut squares = 0f32;
+    #[unroll]
+    for index in 0..terms.len() {
+        squares = fma(terms[index], terms[index], squares);
+    }
+    squares
 }
 
 #[cube]

@@ -2,6 +2,7 @@
 
 mod epilogue;
 mod products;
+mod rotary;
 
 use super::program::Program;
 
@@ -12,6 +13,7 @@ type Pass = fn(&mut Program, usize) -> Option<()>;
 const PASSES: &[Pass] = &[
     epilogue::into_norm,
     epilogue::into_product,
+    rotary::chains,
     products::open,
     products::gate,
     products::siblings,

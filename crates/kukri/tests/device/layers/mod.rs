@@ -9,6 +9,7 @@ mod map;
 mod reduce;
 mod refusals;
 mod rope;
+mod rotary;
 mod rows;
 mod sort;
 
@@ -26,6 +27,7 @@ pub fn register(suite: &mut Suite) {
     reduce::register(suite);
     refusals::register(suite);
     rope::register(suite);
+    rotary::register(suite);
     rows::register(suite);
     sort::register(suite);
 }

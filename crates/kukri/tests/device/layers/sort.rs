@@ -21,6 +21,8 @@ pub fn register(suite: &mut Suite) {
         (512, 10, F32, Plain),
         (1001, 3, Bf16, Plain),
         (1001, 1001, Bf16, Plain),
+        (2048, 2048, F16, Gaps),
+        (5000, 5000, F32, Plain),
         (4100, 8, F32, Plain),
         (4100, 128, F32, Plain),
         (9001, 64, Bf16, Odd),
@@ -33,6 +35,19 @@ pub fn register(suite: &mut Suite) {
         suite.add(format!("layers::sort::{keep}_of_{columns}"), move |device| check(device, case, 6));
     }
     suite.add("layers::sort::a_prompts_experts", |device| check(device, (128, 8, F32, Plain), 8200));
+    // A million values take kernels of their own.
+    let many = [
+        (4096, 8, F16, Plain),
+        (1028, 1, F32, Gaps),
+        (4104, 5, F32, Plain),
+        (100, 100, F32, Plain),
+        (24, 24, F16, Odd),
+    ];
+    for case @ (columns, keep, ..) in many {
+        suite.add(format!("layers::sort::many::{keep}_of_{columns}"), move |device| {
+            check(device, case, (1 << 20) / columns + 1)
+        });
+    }
     suite.add("layers::sort::known_values", known_values);
 }
 
