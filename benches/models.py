@@ -1,0 +1,264 @@
+"""Times whole models in Kukri and in llama.cpp, on the same synthetic files and in one run."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from sides import log, peer_env
+from tables import ratio, table
+
+HERE = Path(__file__).resolve().parent
+MODELS = {"8b": "llama-3.1-8b", "30b": "qwen3-30b-a3b"}
+REPETITIONS = {"decode": 2, "prompt": 3, "verify": 15}
+PROMPT = "The capital of France is"
+COLD_START_SECONDS = 15
+# Two medians that are closer than this count as equal.
+NOISE = 1.03
+
+
+@dataclass(frozen=True)
+class Test:
+    kind: str
+    tokens: int
+    depth: int = 0
+
+    def llama_arguments(self, model: str) -> list[str]:
+        """One for each setting that may be llama.cpp's best: its micro-batch, and cuBLAS."""
+        settings = [(512, False)]
+        if self.kind == "prompt":
+            settings = [(2048, model == "8b"), (4096, True)]
+        elif self.kind == "verify" and self.tokens > 128:
+            settings.append((512, True))
+        elif self.depth > 4096:
+            settings = [(2048, True)]  # Fills the cache sooner, and changes nothing for one token.
+        start = f"{self.kind},{self.tokens},{self.depth}"
+        return [f"{start},{size},{cublas:d},{REPETITIONS[self.kind]}" for size, cublas in settings]
+
+
+@dataclass(frozen=True)
+class Row:
+    """The floor and the goal are speedups."""
+
+    model: str
+    group: str
+    test: Test
+    floor: float | None = None
+    goal: float | None = None
+
+
+def verify(model: str, tokens: int, floor: float | None = None, goal: float | None = None) -> Row:
+    return Row(model, "verify", Test("verify", tokens, 1024), floor, goal)
+
+
+ROWS = [
+    Row("8b", "decode", Test("decode", 128), 1.6, 2),
+    verify("8b", 1),
+    verify("8b", 2),
+    verify("8b", 4, 2.2),
+    verify("8b", 8, 3),
+    verify("8b", 16, 2.8),
+    verify("8b", 32),
+    verify("8b", 64, 3, 4),
+    verify("8b", 128),
+    verify("8b", 256, 3, 4),
+    Row("8b", "prompt", Test("prompt", 4096), 1.6, 2),
+    Row("8b", "deep", Test("decode", 64, 32768), 1.45, 1.8),
+    Row("30b", "decode", Test("decode", 128), 1.5, 2),
+    verify("30b", 1),
+    verify("30b", 16, 2, 3),
+    Row("30b", "prompt", Test("prompt", 4096), 2, 3),
+]
+GROUPS = ("decode", "verify", "prompt", "deep", "memory", "start")
+
+# Median milliseconds.
+Times = dict[Test, float]
+
+
+@dataclass(frozen=True)
+class Sides:
+    """Both programs, on one file."""
+
+    kukri: Path
+    llama: Path
+    model: str
+    file: Path
+
+    def kukri_command(self, *arguments: object) -> list[str]:
+        return [str(self.kukri), *map(str, arguments), "-m", str(self.file)]
+
+    def llama_command(self, *tests: str) -> list[str]:
+        return [str(self.llama), str(self.file), *tests]
+
+    def kukri_times(self, tests: Sequence[Test]) -> Times:
+        times = {}
+        # One run serves the verifications at a depth, and another the rest there.
+        for verifies, depth in sorted({(test.kind == "verify", test.depth) for test in tests}):
+            own = [t for t in tests if (t.kind == "verify", t.depth) == (verifies, depth)]
+            counts = {
+                kind: ",".join(str(test.tokens) for test in own if test.kind == kind) or "0"
+                for kind in REPETITIONS
+            }
+            command = ["bench", "model", "-p", counts["prompt"], "-n", counts["decode"]]
+            if verifies:
+                command = ["verify-bench", "-nv", counts["verify"]]
+            repetitions = max(REPETITIONS[test.kind] for test in own)
+            command = self.kukri_command(*command, "-d", depth, "-r", repetitions, "-o", "json")
+            for row in json.loads(output(command)):
+                kind = "verify" if verifies else "prompt" if row["n_prompt"] else "decode"
+                tokens = row.get("n_verify") or row["n_prompt"] + row["n_gen"]
+                times[Test(kind, tokens, depth)] = row["median_ms"]
+        return times
+
+    def llama_times(self, tests: Sequence[Test]) -> Times:
+        runs = [(test, text) for test in tests for text in test.llama_arguments(self.model)]
+        lines = output(self.llama_command(*(text for _, text in runs))).split() if runs else []
+        times: Times = {}
+        for (test, text), line in zip(runs, lines, strict=True):
+            log(f"  llama.cpp {text}: {line} ms")
+            times[test] = min(float(line), times.get(test, float("inf")))
+        return times
+
+
+def environment(**more: str) -> dict[str, str]:
+    return peer_env("ggml") | {"GGML_CUDA_GRAPH_OPT": "1"} | more
+
+
+def output(command: Sequence[str]) -> str:
+    log(" ".join(command))
+    return subprocess.run(
+        command, env=environment(), stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+
+
+def seconds_to_first_token(command: Sequence[str], **variables: str) -> float:
+    start = time.perf_counter()
+    with subprocess.Popen(command, env=environment(**variables), stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        process.stdout.read(1)
+        seconds = time.perf_counter() - start
+        process.stdout.read()
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return seconds
+
+
+def peak_mebibytes(command: Sequence[str]) -> float:
+    """Of the first GPU, as its driver counts, over what was in use before."""
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    with subprocess.Popen([*query, "--loop-ms=20"], stdout=subprocess.PIPE, text=True) as watcher:
+        assert watcher.stdout
+        try:
+            before = float(watcher.stdout.readline())
+            output(command)
+        finally:
+            watcher.terminate()
+        return max(map(float, watcher.stdout.read().split())) - before
+
+
+def line(name: str, values: Sequence[str], gain: float, *targets: float | None) -> list[str]:
+    floor, goal = targets
+    verdict = "" if not floor else "MISSED" if gain < floor else "floor"
+    verdict = "goal" if goal and gain >= goal else verdict
+    return [name, *values, ratio(gain), ratio(floor), ratio(goal), verdict]
+
+
+def speed_lines(sides: Sides, rows: Sequence[Row]) -> Iterator[list[str]]:
+    tests = [row.test for row in rows]
+    both = sides.llama_times(tests), sides.kukri_times(tests)
+    for row in rows:
+        test, (llama, kukri) = row.test, (times[row.test] for times in both)
+        name = f"{row.model}: {test.kind} {test.tokens} at depth {test.depth}"
+        values = [f"{test.tokens / ms * 1e3:,.0f} tokens/s" for ms in (llama, kukri)]
+        if test.kind == "verify":
+            curve = {t.tokens: ms for t, ms in both[1].items() if t.kind == "verify"}
+            is_cliff = any(n > test.tokens and ms * NOISE < kukri for n, ms in curve.items())
+            remark = f"{kukri / curve[1]:.2f} of one token{', a CLIFF' * is_cliff}"
+            values = [f"{llama:.2f} ms", f"{kukri:.2f} ms ({remark})"]
+        yield line(name, values, llama / kukri, row.floor, row.goal)
+
+
+def memory_lines(sides: Sides) -> Iterator[list[str]]:
+    """Both at their default settings."""
+    llama = peak_mebibytes(sides.llama_command("prompt,512,0,512,0,1", "decode,128,384,512,0,1"))
+    kukri = peak_mebibytes(sides.kukri_command("bench", "model", "-p", 512, "-n", 128, "-r", 1))
+    values = [f"{mebibytes:,.0f} MiB" for mebibytes in (llama, kukri)]
+    yield line(f"{sides.model}: memory, prompt 512 and decode", values, llama / kukri, 1, None)
+
+
+def start_lines(sides: Sides) -> Iterator[list[str]]:
+    """The file is in the page cache. Kukri's first run fills an empty cache of kernels."""
+    with tempfile.TemporaryDirectory() as cache:
+        command = sides.kukri_command("run", "--raw", "-n", 2, "-p", PROMPT)
+        cold, *warm = (seconds_to_first_token(command, KUKRI_CACHE=cache) for _ in range(3))
+    llama = min(seconds_to_first_token(sides.llama_command(f"first,{PROMPT}")) for _ in warm)
+    values = [f"{seconds:.2f} s" for seconds in (llama, min(warm))]
+    yield line(f"{sides.model}: first token", values, llama / min(warm), 1, None)
+    verdict = "floor" if cold <= COLD_START_SECONDS else "MISSED"
+    name = f"{sides.model}: first token, compiling"
+    yield [name, "-", f"{cold:.2f} s", "-", f"{COLD_START_SECONDS} s", "-", verdict]
+
+
+@contextmanager
+def model_file(kukri: Path, model: str, folder: Path | None) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as scratch:
+        file = (folder or Path(scratch)) / f"{MODELS[model]}-q4_k_m.gguf"
+        if not file.exists():
+            output([str(kukri), "synth", MODELS[model], "--type", "q4_k_m", "-o", str(file)])
+        yield file
+
+
+def choices(known: Sequence[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        if unknown := set(text.split(",")) - set(known):
+            raise argparse.ArgumentTypeError(f"{min(unknown)} is not among {', '.join(known)}")
+        return text.split(",")
+
+    return parse
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", type=choices(list(MODELS)), default=list(MODELS))
+    parser.add_argument("--rows", type=choices(GROUPS), default=GROUPS, help=",".join(GROUPS))
+    parser.add_argument("--kukri", type=Path, default=HERE.parent / "target/release/kukri")
+    parser.add_argument("--folder", type=Path, default=HERE / "peers", help="prepare.py's")
+    parser.add_argument("--files", type=Path, help="a folder that keeps the models' 24 GB")
+    args = parser.parse_args()
+    kukri, llama = args.kukri.resolve(), args.folder.resolve() / "llama/llama_model"
+    for program, cure in (kukri, "cargo build --release"), (llama, "prepare.py llama"):
+        if not os.access(program, os.X_OK):
+            parser.error(f"{program} is missing: run `{cure}`")
+
+    lines: list[list[str]] = []
+    failed = False
+    for model in args.models:
+        rows = [row for row in ROWS if row.model == model and row.group in args.rows]
+        parts: list[Callable[[Sides], Iterator[list[str]]]] = [partial(speed_lines, rows=rows)]
+        parts += [memory_lines] * ("memory" in args.rows)
+        parts += [start_lines] * ("start" in args.rows and model == "8b")
+        if not rows and len(parts) == 1:
+            continue
+        with model_file(kukri, model, args.files) as file:
+            for part in parts:
+                try:
+                    for cells in part(Sides(kukri, llama, model, file)):
+                        log(" | ".join(cells))
+                        lines.append(cells)
+                except (subprocess.CalledProcessError, OSError) as error:
+                    log(f"Failed: {error}")
+                    failed = True
+    print(table(["Q4_K_M", "llama.cpp", "Kukri", "Gain", "Floor", "Goal", "Meets"], lines))
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()
