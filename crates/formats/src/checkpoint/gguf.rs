@@ -8,6 +8,7 @@ use crate::FileProblem::{self, Damaged, Truncated};
 type Result<T> = std::result::Result<T, FileProblem>;
 
 pub(super) const DEFAULT_ALIGNMENT: usize = 32;
+pub(super) const ALIGNMENT_KEY: &str = "general.alignment";
 const MAX_AXES: usize = 4;
 
 pub(super) fn read_header(file: &[u8]) -> Result<Header> {
@@ -39,7 +40,7 @@ pub(super) fn read_header(file: &[u8]) -> Result<Header> {
 }
 
 fn alignment(metadata: &Metadata) -> Result<usize> {
-    let Some(value) = metadata.get("general.alignment") else { return Ok(DEFAULT_ALIGNMENT) };
+    let Some(value) = metadata.get(ALIGNMENT_KEY) else { return Ok(DEFAULT_ALIGNMENT) };
     let alignment = value.as_u64().and_then(|alignment| u32::try_from(alignment).ok());
     match alignment {
         Some(alignment) if alignment.is_power_of_two() => Ok(alignment as usize),

@@ -1,6 +1,6 @@
 //! Writing a GGUF file.
 
-use super::gguf::DEFAULT_ALIGNMENT;
+use super::gguf::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT};
 use super::{Metadata, Value};
 use crate::{FileProblem, Format, Result};
 use rayon::prelude::*;
@@ -40,7 +40,8 @@ impl NewTensor {
 
 /// Writes a file whose tensors come from `fill`, on all cores. The file appears only once it is whole.
 ///
-/// Integers take 32 bits where they fit, as llama.cpp expects of its keys. An array's values have one type.
+/// Integers take 32 bits where they fit, as llama.cpp expects of its keys. An array's values have one type. The
+/// alignment is always the default.
 pub fn write_gguf(
     path: &Path,
     metadata: &Metadata,
@@ -53,6 +54,7 @@ pub fn write_gguf(
         return Err(invalid("not a regular file".into()));
     }
     let mut header = Header(b"GGUF".to_vec());
+    let metadata: Vec<_> = metadata.iter().filter(|(key, _)| *key != ALIGNMENT_KEY).collect();
     header.u32(3).size(tensors.len()).size(metadata.len());
     for (key, value) in metadata {
         let kind = kind(value);

@@ -6,6 +6,7 @@ mod layers;
 mod quantize;
 mod safetensors;
 mod values;
+mod writer;
 
 use kukri_formats::Result;
 use proptest::test_runner::{Config, RngSeed};
