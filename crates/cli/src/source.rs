@@ -9,11 +9,20 @@ use std::path::{Path, PathBuf};
 
 pub fn open(source: &Path) -> Result<Checkpoint> {
     let Some(id) = HubId::parse(source) else { return Ok(Checkpoint::open(source)?) };
-    let path = id.download().map_err(|error| {
-        anyhow!("{source:?} is no path here, and the hub says \"{error}\": check the name, the network and HF_TOKEN")
-    })?;
+    let path = id.download(source, id.patterns())?;
     ensure!(path.exists(), "the hub has no such weights in {source:?}: name a file of it, as OWNER/NAME:FILE.gguf");
     Ok(Checkpoint::open(path)?)
+}
+
+/// For a repository of safetensors on the hub, its folder once all but the weights are there.
+pub fn settings(source: &Path) -> Result<Option<PathBuf>> {
+    let Some(id @ HubId { file: None, .. }) = HubId::parse(source) else { return Ok(None) };
+    let folder = id.download(source, (beside_weights().map(String::from).collect(), vec![]))?;
+    Ok(folder.join("config.json").exists().then_some(folder))
+}
+
+fn beside_weights() -> impl Iterator<Item = &'static str> {
+    CONFIG_FILES.into_iter().chain(TOKENIZER_FILES)
 }
 
 /// `OWNER/NAME`, for a repository's safetensors, or `OWNER/NAME:FILE`.
@@ -40,23 +49,29 @@ impl HubId<'_> {
 
     /// Which of the repository's files to fetch, and which of those to leave. Safetensors need their settings and tokenizer.
     fn patterns(&self) -> (Vec<String>, Vec<String>) {
-        let beside = CONFIG_FILES.into_iter().chain(TOKENIZER_FILES);
         let Some(file) = self.file else {
             // Mistral's repositories have the weights a second time, under other names.
-            let wanted = ["*.safetensors", "*.safetensors.index.json"].into_iter().chain(beside);
+            let wanted = ["*.safetensors", "*.safetensors.index.json"].into_iter().chain(beside_weights());
             return (wanted.map(String::from).collect(), ["*/*", "consolidated*"].map(String::from).into());
         };
         let mut wanted = vec![file.replace("-00001-of-", "-*-of-")];
         if file.ends_with(".safetensors") {
             let folder = &file[..file.rfind('/').map_or(0, |slash| slash + 1)];
-            wanted.extend(beside.map(|name| format!("{folder}{name}")));
+            wanted.extend(beside_weights().map(|name| format!("{folder}{name}")));
         }
         (wanted, vec![])
     }
 
     /// Fills the hub's usual cache and returns the file or folder there. Offline, the cache alone serves.
-    fn download(&self) -> HFResult<PathBuf> {
-        let (wanted, unwanted) = self.patterns();
+    fn download(&self, source: &Path, (wanted, unwanted): (Vec<String>, Vec<String>)) -> Result<PathBuf> {
+        self.fetch(wanted, unwanted).map_err(|error| {
+            anyhow!(
+                "{source:?} is no path here, and the hub says \"{error}\": check the name, the network and HF_TOKEN"
+            )
+        })
+    }
+
+    fn fetch(&self, wanted: Vec<String>, unwanted: Vec<String>) -> HFResult<PathBuf> {
         let repository = HFClientSync::new()?.model(self.owner, self.name);
         let fetched = repository.snapshot_download().allow_patterns(wanted).ignore_patterns(unwanted);
         let fetched = fetched.progress(Download::default()).send();

@@ -1,7 +1,7 @@
 //! What a model costs: memory on its device, and the least work of a step.
 
 use crate::source::Entry;
-use crate::tensors::{EMBEDDINGS, OUTPUT};
+use crate::tensors::EMBEDDINGS;
 use crate::{CACHE_FORMATS, Config, Error, Options, Result};
 use kukri::{Ceilings, Device, DeviceId, Format};
 
@@ -67,9 +67,9 @@ impl Budget {
         for entry in entries {
             let (bytes, slot) = (entry.bytes()?, &entry.slot);
             weights += if entry.stays_on_host(config) && device.id() != DeviceId::Cpu { 0 } else { bytes };
-            let is_unused = slot.name == if config.tied { OUTPUT } else { EMBEDDINGS };
+            let is_only_looked_up = slot.name == EMBEDDINGS && !config.tied;
             let sum = match slot.shape.len() {
-                2 if !is_unused => &mut shared,
+                2 if !is_only_looked_up => &mut shared,
                 3 => &mut experts,
                 _ => continue,
             };
@@ -86,8 +86,8 @@ impl Budget {
         let Some(spare) = free.checked_sub(weights.saturating_add(context_bytes)) else {
             return Err(Error::TooLarge { device: device.id(), weights, context, context_bytes, free });
         };
-        // Half of what is spare is left for the kernels' scratch and for the graphs of shorter steps.
-        let affordable = 1 << (spare / 2 / token_bytes).clamp(LEAST_CHUNK as u64, GPU_CHUNK as u64).ilog2();
+        // A session keeps the graphs of two chunks. A third share is left for the kernels' scratch and shorter steps.
+        let affordable = 1 << (spare / 3 / token_bytes).clamp(LEAST_CHUNK as u64, GPU_CHUNK as u64).ilog2();
         let preferred = if flash_attention && device.id() != DeviceId::Cpu { GPU_CHUNK } else { SMALL_CHUNK };
         Ok(Budget { chunk: options.chunk.unwrap_or(preferred.min(affordable)).max(1), shared, experts, slot_bytes })
     }

@@ -4,7 +4,7 @@ use crate::Model;
 use crate::cache::LayerCache;
 use crate::model::{Layer, Projection};
 use kukri::layer::{Expression, Norm, Rope, gather, map, mix, route};
-use kukri::{Attention, DType, Indices, Linear, Result, Tensor, linear};
+use kukri::{Attention, DType, Indices, Linear, Result, Tensor};
 
 /// Where a step's tokens are in their sequence.
 pub struct Places {
@@ -41,10 +41,10 @@ impl Model {
                 (x, queries) = (x.narrow(0, tokens - wanted..tokens)?, queries.narrow(0, tokens - wanted..tokens)?);
             }
             let attended = self.attend(&queries, places, cache, self.config.layers[index].window)?;
-            x = add(&layer.attention_output.linear().apply(&attended)?, &x)?;
+            x = add(&self.linear(&layer.attention_output).apply(&attended)?, &x)?;
             x = self.feed_forward(layer, &x)?;
         }
-        linear(&self.norm(&x, &self.output_norm)?, &self.output).map(Some)
+        self.linear(&self.output).apply(&self.norm(&x, &self.output_norm)?).map(Some)
     }
 
     /// Writes the keys and values, and returns the queries as `[tokens, heads, size]`.
@@ -52,7 +52,11 @@ impl Model {
         let (normed, size) = (self.norm(x, &layer.attention_norm)?, self.config.head_size);
         let heads = |projection: &Projection| {
             let [width, _] = projection.weight.shape();
-            projection.linear().apply(&normed)?.as_strided(&[x.shape()[0], width / size, size], &[width, size, 1], 0)
+            self.linear(projection).apply(&normed)?.as_strided(
+                &[x.shape()[0], width / size, size],
+                &[width, size, 1],
+                0,
+            )
         };
         let (queries, keys, values) = (heads(&layer.queries)?, heads(&layer.keys)?, heads(&layer.values)?);
 
@@ -91,24 +95,22 @@ impl Model {
         let (normed, experts) = (self.norm(x, &layer.feed_forward_norm)?, self.config.experts);
         let gated = |ids: Option<&Indices>| {
             let apply =
-                |projection: &Projection, x| ids.into_iter().fold(projection.linear(), Linear::experts).apply(x);
+                |projection: &Projection, x| ids.into_iter().fold(self.linear(projection), Linear::experts).apply(x);
             let [gate, up] = Expression::inputs();
             let inner = map(gate.silu() * up, &[&apply(&layer.gate, &normed)?, &apply(&layer.up, &normed)?])?;
             apply(&layer.down, &inner)
         };
         let Some(router) = &layer.router else { return add(&gated(None)?, x) };
-        let (ids, weights) = route(&router.linear().apply(&normed)?, experts.used, experts.normalized)?;
+        let (ids, weights) = route(&self.linear(router).apply(&normed)?, experts.used, experts.normalized)?;
         mix(&gated(Some(&ids))?, &weights, Some(x))
     }
 
     fn norm(&self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
         Norm::rms(self.config.epsilon).weight(weight).apply(x)
     }
-}
 
-impl Projection {
-    fn linear(&self) -> Linear<'_> {
-        self.bias.iter().fold(Linear::new(&self.weight), Linear::bias)
+    fn linear<'a>(&self, projection: &'a Projection) -> Linear<'a> {
+        projection.bias.iter().fold(Linear::new(&projection.weight), Linear::bias).precision(self.options.precision)
     }
 }
 

@@ -5,7 +5,7 @@ use crate::load::{Loaded, load};
 use crate::tensors::{EMBEDDINGS, OUTPUT, OUTPUT_NORM};
 use crate::{Config, Result, Source, Work};
 use kukri::formats::Mix;
-use kukri::{DType, Device, Format, Matrix, Tensor, Weight};
+use kukri::{DType, Device, Format, Matrix, Precision, Tensor, Weight};
 
 /// How to load and run a model.
 #[derive(Clone, Copy, Debug)]
@@ -19,6 +19,8 @@ pub struct Options {
     pub values: Format,
     /// Without it, attention is two products and a softmax.
     pub flash_attention: bool,
+    /// That of the products.
+    pub precision: Precision,
     /// The most tokens in one step, if not what suits the device and its memory.
     pub chunk: Option<usize>,
 }
@@ -27,7 +29,15 @@ impl Options {
     /// The weights as they are stored, and a cache of f16.
     pub fn with_context(context: usize) -> Options {
         let f16 = Format::Dense(DType::F16);
-        Options { context, quantize: None, keys: f16, values: f16, flash_attention: true, chunk: None }
+        Options {
+            context,
+            quantize: None,
+            keys: f16,
+            values: f16,
+            flash_attention: true,
+            precision: Precision::Fast,
+            chunk: None,
+        }
     }
 }
 
@@ -41,7 +51,7 @@ pub struct Model {
     pub(crate) rope_factors: Option<Tensor>,
     pub(crate) layers: Vec<Layer>,
     pub(crate) output_norm: Tensor,
-    pub(crate) output: Weight,
+    pub(crate) output: Projection,
 }
 
 pub(crate) enum Embeddings {
@@ -92,7 +102,10 @@ impl Model {
             rope_factors: config.rope_factors.as_deref().map(factors).transpose()?,
             layers: (0..config.layers.len()).map(|index| Layer::new(&loaded, index)).collect(),
             output_norm: loaded.vectors[OUTPUT_NORM].clone(),
-            output: loaded.weights[if config.tied { EMBEDDINGS } else { OUTPUT }].clone(),
+            output: Projection {
+                weight: loaded.weights[if config.tied { EMBEDDINGS } else { OUTPUT }].clone(),
+                bias: None,
+            },
             embeddings: match loaded.host_embeddings {
                 Some(table) => Embeddings::Host(table),
                 None => Embeddings::Device(loaded.weights[EMBEDDINGS].clone()),

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 
 /// Enough for every length of a draft that has the bits of plain decoding, and for a prompt.
 const MAX_GRAPHS: usize = 24;
-/// A graph's memory grows with its tokens. Together they have those of a chunk, and this many more.
+/// A graph's memory grows with its tokens. Together they have those of a prompt's two kinds of chunk, and this many more.
 const SPARE_TOKENS: usize = 256;
 
 /// The cache of one sequence, and the graphs that extend it.
@@ -131,7 +131,7 @@ impl<'a> Session<'a> {
     /// Makes the step of that shape the latest.
     fn select(&mut self, shape: Shape) -> Result<()> {
         let known = self.steps.iter().position(|step| step.shape == shape).and_then(|index| self.steps.remove(index));
-        let room = self.model.budget.chunk.saturating_add(SPARE_TOKENS) - shape.tokens;
+        let room = self.model.budget.chunk.saturating_mul(2).saturating_add(SPARE_TOKENS) - shape.tokens;
         while self.steps.len() >= MAX_GRAPHS || self.steps.iter().map(|step| step.shape.tokens).sum::<usize>() > room {
             self.steps.pop_front();
         }

@@ -7,7 +7,7 @@ use kukri::formats::checkpoint::{Checkpoint, StoredTensor, read_settings};
 use kukri::formats::{self, Mix};
 use kukri::{Device, Format};
 use std::collections::HashSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 /// A checkpoint that has every tensor of a model that Kukri runs.
 #[derive(Debug)]
@@ -61,15 +61,17 @@ impl Source {
         let found = self.config.slots().into_iter().filter_map(|slot| self.entry(slot).transpose());
         let mut entries = found.collect::<Result<Vec<_>>>()?;
         let Some(mix) = quantize else { return Ok(entries) };
+        if let Mix::Only(format) = mix
+            && !format.has_quantizer()
+        {
+            return Err(formats::Error::NoQuantizer(format).into());
+        }
 
         let formats = mix.formats(entries.iter().map(|Entry { slot, .. }| (slot.name.as_str(), &slot.shape[..])));
         for (entry, format) in entries.iter_mut().zip(formats).filter_map(|(entry, format)| Some((entry, format?))) {
             if !matches!(entry.format, Format::Dense(_)) {
                 let name = entry.parts[0].name().to_owned();
                 return Err(formats::Error::AlreadyQuantized { name, format: entry.format }.into());
-            }
-            if let Some(wanted) = [format].into_iter().chain(only(mix)).find(|format| !format.has_quantizer()) {
-                return Err(formats::Error::NoQuantizer(wanted).into());
             }
             entry.format = format;
         }
@@ -113,15 +115,11 @@ impl Source {
     }
 }
 
-fn only(mix: Mix) -> Option<Format> {
-    if let Mix::Only(format) = mix { Some(format) } else { None }
+pub(crate) fn folder_of(checkpoint: &Checkpoint) -> &Path {
+    checkpoint.paths().next().and_then(Path::parent).expect("a checkpoint has a file")
 }
 
-pub(crate) fn path_beside(checkpoint: &Checkpoint, name: &str) -> PathBuf {
-    checkpoint.paths().next().expect("a checkpoint has a file").with_file_name(name)
-}
-
-/// A JSON file in the folder of the weights; null where there is none.
-pub(crate) fn settings_beside(checkpoint: &Checkpoint, name: &str) -> Result<serde_json::Value> {
-    read_settings(&path_beside(checkpoint, name)).map_err(|cause| Error::Settings(format!("{name}: {cause}")))
+/// A JSON file; null where there is none.
+pub(crate) fn settings_in(folder: &Path, name: &str) -> Result<serde_json::Value> {
+    read_settings(&folder.join(name)).map_err(|cause| Error::Settings(format!("{name}: {cause}")))
 }

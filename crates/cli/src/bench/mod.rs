@@ -11,6 +11,9 @@ mod pack;
 pub mod roofline;
 mod timing;
 
+pub use flags::choose;
+pub use gemm::PRECISIONS;
+
 use crate::model::rates;
 use crate::table::Output;
 use anyhow::Result;

@@ -8,12 +8,13 @@ pub mod synth;
 pub mod tune;
 pub mod verify;
 
+use crate::bench::{PRECISIONS, choose};
 use crate::progress::Progress;
 use anyhow::Result;
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use kukri::formats::Mix;
-use kukri::{Device, DeviceId, Format};
-use kukri_models::{Model, Options, Source};
+use kukri::{Device, DeviceId, Format, Precision};
+use kukri_models::{Config, Model, Options, Source, Tokenizer};
 use std::path::PathBuf;
 use std::thread;
 
@@ -35,6 +36,9 @@ pub struct Flags {
     #[arg(long, alias = "fa", value_name = "0|1", default_value = "1", action = clap::ArgAction::Set)]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     flash_attn: bool,
+    /// exact is true f32 in every product, and slower
+    #[arg(long, value_parser = |text: &str| choose(&PRECISIONS, text), default_value = "fast")]
+    precision: Precision,
     /// -ub: the most tokens in one step [default: 4096 on a GPU, 512 on the CPU, or what fits in memory]
     #[arg(long, alias = "ub", value_name = "TOKENS", value_parser = tokens(1))]
     ubatch_size: Option<usize>,
@@ -50,13 +54,18 @@ struct Opened<'a> {
     device: Device,
 }
 
+/// Reads a model's tokenizer, which not every command needs.
+type ReadTokenizer<'a> = &'a dyn Fn() -> kukri_models::Result<Tokenizer>;
+
 impl Flags {
-    /// Runs `read` on the model's files while the device starts, which takes a GPU some tenths of a second.
-    fn open<T>(&self, read: impl FnOnce(&Source) -> Result<T>) -> Result<(Opened<'_>, T)> {
+    /// Runs `read` before any weight is downloaded, and while the device starts, which takes a GPU a while.
+    fn open<T>(&self, read: impl Fn(&Config, ReadTokenizer) -> Result<T>) -> Result<(Opened<'_>, T)> {
         thread::scope(|scope| {
             let device = scope.spawn(|| self.device.map_or_else(Device::best, Device::open));
+            let from_settings = |folder: PathBuf| read(&Config::in_folder(&folder)?, &|| Tokenizer::open(&folder));
+            let early = crate::source::settings(&self.model)?.map(from_settings).transpose()?;
             let source = Source::new(crate::source::open(&self.model)?)?;
-            let read = read(&source)?;
+            let read = early.map_or_else(|| read(source.config(), &|| source.tokenizer()), Ok)?;
             Ok((Opened { flags: self, source, device: device.join().expect("opening a device does not panic")? }, read))
         })
     }
@@ -64,8 +73,9 @@ impl Flags {
 
 impl Opened<'_> {
     fn options(&self, context: usize) -> Options {
-        let Flags { quantize, cache_type_k: keys, cache_type_v: values, flash_attn, ubatch_size, .. } = *self.flags;
-        Options { context, quantize, keys, values, flash_attention: flash_attn, chunk: ubatch_size }
+        let Flags { quantize, cache_type_k: keys, cache_type_v: values, flash_attn, precision, ubatch_size, .. } =
+            *self.flags;
+        Options { context, quantize, keys, values, flash_attention: flash_attn, precision, chunk: ubatch_size }
     }
 
     fn load(&self, context: usize) -> Result<Model> {

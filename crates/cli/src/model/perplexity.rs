@@ -43,7 +43,7 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
     ensure!(!is_malformed, "{file:?} is not UTF-8 text: save it as that");
     // llama.cpp drops the line break that ends a file.
     let text = text.strip_suffix('\n').unwrap_or(&text);
-    let (opened, text) = args.model.open(|source| Ok(PerplexityText::new(&source.tokenizer()?, text, context)?))?;
+    let (opened, text) = args.model.open(|_, tokenizer| Ok(PerplexityText::new(&tokenizer()?, text, context)?))?;
 
     let model = opened.load(context)?;
     let (mut session, mut sums) = (Session::new(&model)?, Perplexity::default());

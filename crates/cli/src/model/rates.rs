@@ -51,7 +51,7 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
     let tests: Vec<_> = all.filter(|&test| test != (0, 0)).collect();
     let longest = tests.iter().map(|(prompt, decoded)| prompt + decoded).max();
     let longest = longest.ok_or_else(|| anyhow!("there is nothing to measure: give -p or -n a count above 0"))?;
-    let model = args.model.open(|_| Ok(()))?.0.load(longest + args.depth.iter().max().unwrap_or(&0))?;
+    let model = args.model.open(|_, _| Ok(()))?.0.load(longest + args.depth.iter().max().unwrap_or(&0))?;
 
     let measure = |rows: &mut Vec<Row>| {
         let progress = Progress::of_items("compiling and measuring");

@@ -36,14 +36,15 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let started = Instant::now();
     let mut sampler = Sampler::new(args.temp, args.seed.unwrap_or_else(rand::random))?;
-    let (opened, (tokenizer, prompt)) = args.model.open(|source| {
-        let tokenizer = source.tokenizer()?;
+    let (opened, (tokenizer, prompt, most)) = args.model.open(|config, tokenizer| {
+        let tokenizer = tokenizer()?;
         let prompt = if args.raw { tokenizer.encode(&args.prompt) } else { tokenizer.encode_chat(&args.prompt) }?;
-        Ok((tokenizer, prompt))
+        let (count, most) = (prompt.len(), config.context.min(args.ctx_size.unwrap_or(usize::MAX)));
+        ensure!(count > 0, "the prompt has no tokens: give some text with -p");
+        ensure!(count <= most, "the prompt has {count} tokens, more than the context of {most}: shorten it");
+        Ok((tokenizer, prompt, most))
     })?;
-    let (count, most) = (prompt.len(), opened.source.config().context.min(args.ctx_size.unwrap_or(usize::MAX)));
-    ensure!(count > 0, "the prompt has no tokens: give some text with -p");
-    ensure!(count <= most, "the prompt has {count} tokens, more than the context of {most}: shorten it");
+    let count = prompt.len();
 
     // The last token is printed, and never enters the cache.
     let model = opened.load(most.min(count + args.n_predict - 1))?;

@@ -1,15 +1,15 @@
 //! The settings in a Hugging Face `config.json`, read as `transformers` reads them.
 
-use super::settings::Settings;
+use super::settings::{MAX_TOKENS, Settings};
 use super::{Architecture, Config, Experts, LayerConfig};
-use crate::source::settings_beside;
+use crate::source::settings_in;
 use crate::{Error, Result};
-use kukri::formats::Checkpoint;
 use kukri::layer::{Pairing, RopeOptions, Yarn};
 use std::f64::consts::TAU;
+use std::path::Path;
 
-pub fn read(checkpoint: &Checkpoint) -> Result<Config> {
-    let json = settings_beside(checkpoint, "config.json")?;
+pub fn read(folder: &Path) -> Result<Config> {
+    let json = settings_in(folder, "config.json")?;
     if json.is_null() {
         return Err(Error::Settings("there is no config.json beside the weights".into()));
     }
@@ -105,7 +105,7 @@ fn read_rope(model: Settings, config: &mut Config) -> Result<()> {
             let given = scaling.positive("attention_factor")?;
             rope.magnitude = given.map_or(1.0, |magnitude| magnitude / (1.0 + 0.1 * factor.ln()));
             (rope.frequency_scale, rope.yarn) = (factor.recip(), Some(Yarn { beta_fast, beta_slow, ..usual }));
-            config.context = config.context.max((original as f32 * factor).min(16_777_216.0) as usize);
+            config.context = config.context.max((original as f32 * factor) as usize).min(MAX_TOKENS);
         }
         other => return Err(Error::Unsupported(format!("the RoPE scaling {other:?}"))),
     }

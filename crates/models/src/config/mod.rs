@@ -6,9 +6,11 @@ mod settings;
 
 pub(crate) use hub::llama3_factors;
 
+use crate::source::folder_of;
 use crate::{Error, Result};
 use kukri::formats::Checkpoint;
 use kukri::layer::RopeOptions;
+use std::path::Path;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -88,9 +90,20 @@ impl Architecture {
 }
 
 impl Config {
+    /// That of a folder's `config.json`, which can be read before the weights have arrived.
+    pub fn in_folder(folder: &Path) -> Result<Config> {
+        hub::read(folder)?.checked()
+    }
+
     pub(crate) fn of(checkpoint: &Checkpoint) -> Result<Config> {
-        let config = if checkpoint.is_gguf() { gguf::read(checkpoint)? } else { hub::read(checkpoint)? };
-        let Config { heads, kv_heads, head_size, experts: Experts { count, used, .. }, .. } = config;
+        if checkpoint.is_gguf() { gguf::read(checkpoint)?.checked() } else { Config::in_folder(folder_of(checkpoint)) }
+    }
+
+    fn checked(self) -> Result<Config> {
+        let Config { vocabulary, heads, kv_heads, head_size, experts: Experts { count, used, .. }, .. } = self;
+        if !(1..=i32::MAX as usize).contains(&vocabulary) {
+            return Err(Error::Settings(format!("the vocabulary has {vocabulary} tokens")));
+        }
         if !heads.is_multiple_of(kv_heads) {
             return Err(Error::Settings(format!("{kv_heads} KV heads do not divide {heads} heads")));
         }
@@ -100,6 +113,13 @@ impl Config {
         if !(40..=256).contains(&head_size) || !head_size.is_multiple_of(8) {
             return Err(Error::Unsupported(format!("heads of {head_size} values")));
         }
-        Ok(config)
+        let rotated = self.rope.rotated.unwrap_or(head_size);
+        let pairs = self.rope_factors.as_ref().map_or(rotated / 2, Vec::len);
+        if rotated > head_size || rotated != 2 * pairs {
+            return Err(Error::Settings(format!(
+                "RoPE has {pairs} pairs for {rotated} values, in heads of {head_size}"
+            )));
+        }
+        Ok(self)
     }
 }

@@ -6,7 +6,7 @@ use serde_json::Value;
 /// Far above any model's, and low enough that a product of three sizes and a small factor fits in 64 bits.
 const MAX_SIZE: u64 = 1 << 20;
 /// Positions are exact in f32 up to here.
-const MAX_TOKENS: u64 = 1 << 24;
+pub const MAX_TOKENS: usize = 1 << 24;
 const MAX_LAYERS: u64 = 1 << 10;
 
 /// A JSON object, in which null counts as absent.
@@ -28,7 +28,7 @@ impl<'a> Settings<'a> {
 
     /// A length of a sequence. More than Kukri can run counts as the most that it can.
     pub fn tokens(self, key: &str) -> Result<Option<usize>> {
-        Ok(self.count(key, u64::MAX)?.map(|tokens| tokens.min(MAX_TOKENS as usize)))
+        Ok(self.count(key, u64::MAX)?.map(|tokens| tokens.min(MAX_TOKENS)))
     }
 
     pub fn positive(self, key: &str) -> Result<Option<f32>> {

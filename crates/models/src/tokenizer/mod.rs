@@ -6,6 +6,7 @@ mod hub;
 
 pub use hub::TOKENIZER_FILES;
 
+use crate::source::folder_of;
 use crate::{Error, Result};
 use chat::ChatTemplate;
 use kukri::formats::Checkpoint;
@@ -23,14 +24,15 @@ pub struct Tokenizer {
 pub struct TextStream(DecodeStream);
 
 impl Tokenizer {
-    /// That of a GGUF file, or of the folder of a safetensors model. The model need not be one that Kukri runs.
+    /// That of a GGUF file, or of a folder's `tokenizer.json`. The model need not be one that Kukri runs.
     pub fn open(path: impl AsRef<Path>) -> Result<Tokenizer> {
-        Tokenizer::of(&Checkpoint::open(path)?)
+        let path = path.as_ref();
+        if path.is_dir() { hub::read(path) } else { Tokenizer::of(&Checkpoint::open(path)?) }
     }
 
     pub(crate) fn of(checkpoint: &Checkpoint) -> Result<Tokenizer> {
         let has_own = gguf::has_tokenizer(checkpoint.metadata());
-        if has_own { gguf::read(checkpoint.metadata()) } else { hub::read(checkpoint) }
+        if has_own { gguf::read(checkpoint.metadata()) } else { hub::read(folder_of(checkpoint)) }
     }
 
     /// The token that starts every text, if the model wants one.

@@ -2,7 +2,7 @@
 
 use crate::{Outcome, Suite, fixture, lacks_gpu, load, worst_error};
 use kukri::formats::{Checkpoint, Mix};
-use kukri::{DType, Device, DeviceId, Format};
+use kukri::{DType, Device, DeviceId, Format, Precision};
 use kukri_models::{Options, Session, Source};
 use std::path::PathBuf;
 
@@ -23,12 +23,17 @@ const MODELS: [&str; 11] = [
 /// Attention's bound on the CPU. On a GPU, a few times that of one product, since a token meets fifteen.
 const CPU_BOUND: f32 = 1e-4;
 const GPU_BOUND: f32 = 5e-3;
-/// That of one product on int8 activations with outliers.
-const INT8_BOUND: f32 = 4e-2;
+/// Q8_0 is 0.5% off, and a token meets many values that were rounded to it.
+const Q8_0_BOUND: f32 = 4e-2;
 
 pub fn register(suite: &mut Suite) {
     for name in MODELS {
         suite.add_for_each_device(format!("{name}_matches_transformers"), move |device| {
+            check(name, device, exact(device), bound(device))
+        });
+    }
+    for name in ["qwen3_moe_gptq", "qwen3_moe_mlx"] {
+        suite.add_for_each_device(format!("{name}_matches_its_dequantized_weights"), move |device| {
             check(name, device, exact(device), bound(device))
         });
     }
@@ -41,10 +46,10 @@ pub fn register(suite: &mut Suite) {
         check("mistral", device, Options { chunk: Some(7), ..exact(device) }, bound(device))
     });
     suite.add_for_each_device("a_quantized_cache", |device| {
-        check("qwen3", device, Options { keys: Format::Q8_0, values: Format::Q8_0, ..exact(device) }, INT8_BOUND)
+        check("qwen3", device, Options { keys: Format::Q8_0, values: Format::Q8_0, ..exact(device) }, Q8_0_BOUND)
     });
     suite.add_for_each_device("quantized_on_load", |device| {
-        check("qwen2", device, Options { quantize: Some(Mix::Only(Format::Q8_0)), ..exact(device) }, 2.0 * INT8_BOUND)
+        check("qwen2", device, Options { quantize: Some(Mix::Only(Format::Q8_0)), ..exact(device) }, Q8_0_BOUND)
     });
     // Every bf16 weight of these models is within f16's range, so this changes their format and next to nothing else.
     for name in ["qwen3_moe", "qwen3_moe.gguf"] {
@@ -55,7 +60,7 @@ pub fn register(suite: &mut Suite) {
     }
     let real = std::env::var_os("KUKRI_TEST_MODEL").map(PathBuf::from);
     suite.add_unless(real.is_none() || lacks_gpu(), "cuda::a_real_model_gives_the_cpus_logits", || {
-        real_model_agrees(real.ok_or("set KUKRI_TEST_MODEL to a model with a tokenizer")?)
+        real_model_agrees(real.ok_or("set KUKRI_TEST_MODEL to a dense model with a tokenizer")?)
     });
 }
 
@@ -66,10 +71,14 @@ pub fn reference(name: &str) -> Outcome<(Vec<u32>, Vec<f32>)> {
     Ok((tokens, file.tensor("logits")?.to_f32()?))
 }
 
-/// On the CPU even the cache is f32.
+/// On the CPU even the cache and the products with quantized weights are f32.
 fn exact(device: &Device) -> Options {
-    let cache = Format::Dense(if device.id() == DeviceId::Cpu { DType::F32 } else { DType::F16 });
-    Options { keys: cache, values: cache, ..Options::with_context(40) }
+    let (usual, f32) = (Options::with_context(40), Format::Dense(DType::F32));
+    if device.id() == DeviceId::Cpu {
+        Options { keys: f32, values: f32, precision: Precision::Exact, ..usual }
+    } else {
+        usual
+    }
 }
 
 fn bound(device: &Device) -> f32 {
@@ -83,20 +92,23 @@ fn check(name: &str, device: &Device, options: Options, bound: f32) -> Outcome {
     Ok(())
 }
 
-/// The CPU multiplies the exactly dequantized weights only if they are dense; otherwise its activations are int8.
+/// A prompt, a draft and one token, as the model is stored and then quantized.
 fn real_model_agrees(path: PathBuf) -> Outcome {
     let source = Source::open(&path)?;
     let tokens = source.tokenizer()?.encode(&"The quick brown fox jumps over the lazy dog, 42 times.\n".repeat(4))?;
-    let logits = |device: Device| -> Outcome<Vec<f32>> {
-        let model = load(&path, &device, Options::with_context(tokens.len()))?;
-        let (mut session, (prompt, draft)) = (Session::new(&model)?, tokens.split_at(tokens.len() - 9));
-        let steps =
-            [prompt, &draft[..8], &draft[8..]].map(|step| session.logits(step, step.len()).map(<[f32]>::to_vec));
-        Ok(steps.into_iter().collect::<Result<Vec<_>, _>>()?.concat())
-    };
-    let error = worst_error(&logits(Device::cuda(0)?)?, &logits(Device::cpu())?, source.config().vocabulary);
-    let is_dense = Checkpoint::open(&path)?.tensors().all(|tensor| matches!(tensor.format(), Ok(Format::Dense(_))));
-    eprintln!("{path:?}: the worst token's error is {error:.1e}");
-    assert!(error <= if is_dense { GPU_BOUND } else { INT8_BOUND }, "{error}");
+    let (prompt, draft) = tokens.split_at(tokens.len() - 9);
+    for quantize in [None, Some(Mix::Q4_K_M)] {
+        let logits = |device: Device| -> Outcome<Vec<f32>> {
+            let model = load(&path, &device, Options { quantize, context: tokens.len(), ..exact(&device) })?;
+            let (mut session, mut all) = (Session::new(&model)?, Vec::new());
+            for step in [prompt, &draft[..8], &draft[8..]] {
+                all.extend(session.logits(step, step.len())?);
+            }
+            Ok(all)
+        };
+        let error = worst_error(&logits(Device::cuda(0)?)?, &logits(Device::cpu())?, source.config().vocabulary);
+        eprintln!("quantized to {quantize:?}, the worst token's error is {error:.1e}");
+        assert!(error <= GPU_BOUND, "{error}");
+    }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Whole models on each device that is present. `fixtures/make.py` says where the references come from.
+//! Whole models on each device that is present. `fixtures/make_models.py` says where the references come from.
 
 mod logits;
 mod refusals;

@@ -13,7 +13,6 @@ pub fn register(suite: &mut Suite) {
     }
     suite.add("llama-bpe_from_a_folder", || {
         let folder = tempfile::tempdir()?;
-        fs::copy(fixture("llama/model.safetensors"), folder.path().join("model.safetensors"))?;
         for file in fs::read_dir(fixture("tokenizers/hub"))? {
             // As an editor on Windows saves them.
             let path = file?.path();

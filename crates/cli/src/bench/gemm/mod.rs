@@ -6,7 +6,7 @@ mod row;
 mod stack;
 mod subject;
 
-pub use args::Args;
+pub use args::{Args, PRECISIONS};
 pub(super) use check::{activations, spread};
 
 use super::{measured::Measured, pace::Launch, pace::Pace, timing};

@@ -73,7 +73,7 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
     ensure!(args.plot.as_ref().is_none_or(is_svg), "the plot is an SVG file: end its name with .svg");
     let longest = args.n_verify.iter().copied().max().unwrap_or(1);
     let context = longest + args.depth.iter().max().unwrap_or(&0);
-    let (opened, ()) = args.model.open(|_| Ok(()))?;
+    let (opened, ()) = args.model.open(|_, _| Ok(()))?;
     opened.source.check(&opened.device, &opened.options(context))?;
     if let Some(path) = &args.plot {
         fs::File::options().append(true).create(true).open(path).map_err(|error| unwritable(path, error))?;
