@@ -30,7 +30,7 @@ const COLUMNS: &[Column<Trial>] = &[
 
 pub fn run(args: &Args, output: Output) -> Result<()> {
     let counts = BTreeSet::from_iter(args.n_verify.iter().copied());
-    let (opened, longest) = (args.model.open(|_| Ok(()))?.0, counts.last().copied().unwrap_or(1));
+    let (opened, longest) = (args.model.open(|_, _| Ok(()))?.0, counts.last().copied().unwrap_or(1));
     ensure!(opened.device.gpu().is_ok(), "only a GPU's kernels have choices to tune: give --device cuda");
     let model = opened.load(args.depth + longest)?;
     let mut stand = Stand::new(&model, args.depth, longest)?;
