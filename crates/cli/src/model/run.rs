@@ -44,11 +44,11 @@ pub fn run(args: &Args) -> Result<()> {
         ensure!(count <= most, "the prompt has {count} tokens, more than the context of {most}: shorten it");
         Ok((tokenizer, prompt, most))
     })?;
-    let count = prompt.len();
+    let (count, checked) = (prompt.len(), started.elapsed());
 
     // The last token is printed, and never enters the cache.
     let model = opened.load(most.min(count + args.n_predict - 1))?;
-    let mut session = Session::new(&model)?;
+    let (mut session, loaded) = (Session::new(&model)?, started.elapsed());
     let mut prepare = || -> Result<()> {
         if session.context() > count {
             session.prepare(count, 1, sampler.wanted())?;
@@ -75,7 +75,11 @@ pub fn run(args: &Args) -> Result<()> {
     if !tokenizer.is_end(token) && session.length() == most && decoded + 1 < args.n_predict {
         report("note", format!("the reply filled the context of {most} tokens"));
     }
-    report("ready", format!("{:.2} s, on {}", ready.as_secs_f64(), model.device().id()));
+    let [opening, loading, kernels] = [checked, loaded - checked, ready - loaded].map(|time| time.as_secs_f64());
+    report(
+        &model.device().id().to_string(),
+        format!("opening {opening:.2} s, loading {loading:.2} s, graphs {kernels:.2} s"),
+    );
     report("prompt", rate(count, first - ready));
     report("first token", format!("{:.2} s from the start", first.as_secs_f64()));
     if decoded > 0 {
