@@ -4,12 +4,15 @@ use super::Error;
 use cudarc::nvrtc::{result, sys};
 use kukri_kernels::{Architecture, Kernel};
 use std::ffi::{CStr, CString};
+use std::hash::{Hash, Hasher};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 /// Contraction is off so that a sum's bits do not depend on what the compiler chooses to fuse.
 const OPTIONS: [&str; 2] = ["--fmad=false", "--ptxas-options=-v"];
+/// A folder in the cache, whose files each hold the name of an entry.
+const NOTES: &str = "notes";
 
 /// A kernel's machine code, and the assembler's report on it.
 pub struct Compiled {
@@ -76,11 +79,29 @@ pub fn compile(kernel: &Kernel, cache: Option<&Path>) -> Result<Compiled, Error>
 
 /// Compiles a kernel, unless `cache` has it. A damaged or unwritable cache costs only time.
 pub fn compile_for(architecture: Architecture, kernel: &Kernel, cache: Option<&Path>) -> Result<Compiled, Error> {
-    let (version, shape, source) = (nvrtc_version()?, kernel.shape(), kernel.cuda_source(architecture));
-    let target = format!("-arch={architecture}");
+    let (version, shape, target) = (nvrtc_version()?, kernel.shape(), format!("-arch={architecture}"));
     let options = [&[target.as_str()], &OPTIONS[..]].concat();
-    let key = blake3::hash(format!("{version:?} {options:?} {source}").as_bytes());
-    let entry = cache.map(|folder| (folder, folder.join(format!("{}-{:.32}", shape.name, key.to_hex()))));
+    let name_for = |identity: &str| {
+        format!(
+            "{}-{:.32}",
+            shape.name,
+            blake3::hash(format!("{version:?} {options:?} {identity}").as_bytes()).to_hex()
+        )
+    };
+    // Emitting a source takes tenths of a second, so each build of Kukri notes which entry a kernel led to.
+    let note = cache.zip(buildid::build_id());
+    let note =
+        note.map(|(folder, build)| folder.join(NOTES).join(name_for(&format!("{build:?} {:?}", identity(kernel)))));
+    let noted = || Compiled::read(&cache?.join(std::fs::read_to_string(note.as_ref()?).ok()?));
+    if let Some(compiled) = noted() {
+        return Ok(compiled);
+    }
+
+    let source = kernel.cuda_source(architecture);
+    let name = name_for(&source);
+    // Without its note, an entry is still found by its source.
+    let _ = note.map(|note| write_atomically(&note, name.as_bytes()));
+    let entry = cache.map(|folder| (folder, folder.join(name)));
     if let Some(compiled) = entry.as_ref().and_then(|(_, path)| Compiled::read(path)) {
         return Ok(compiled);
     }
@@ -96,6 +117,25 @@ pub fn compile_for(architecture: Architecture, kernel: &Kernel, cache: Option<&P
         tracing::warn!(target: "kukri", "cannot write the kernel cache in {} ({cause}): set KUKRI_CACHE", folder.display());
     }
     Ok(compiled)
+}
+
+/// Every field of a kernel, as the bytes that it gives a hasher.
+fn identity(kernel: &Kernel) -> Vec<u8> {
+    struct Bytes(Vec<u8>);
+
+    impl Hasher for Bytes {
+        fn write(&mut self, bytes: &[u8]) {
+            self.0.extend(bytes);
+        }
+
+        fn finish(&self) -> u64 {
+            unreachable!("only the bytes are used")
+        }
+    }
+
+    let mut bytes = Bytes(Vec::new());
+    kernel.hash(&mut bytes);
+    bytes.0
 }
 
 /// The error is the first complaint in the log.

@@ -8,12 +8,13 @@ use std::time::SystemTime;
 
 const KERNEL: Kernel = Kernel::ReadCeiling;
 
-pub fn trials() -> [Trial; 5] {
+pub fn trials() -> [Trial; 6] {
     [
         Trial::test("cache::intact", intact),
         Trial::test("cache::damaged", || repaired(|file| *file.last_mut().unwrap() ^= 1)),
         Trial::test("cache::truncated", || repaired(|file| file.truncate(file.len() / 2))),
         Trial::test("cache::emptied", || repaired(Vec::clear)),
+        Trial::test("cache::damaged_note", damaged_note),
         Trial::test("cache::unwritable", unwritable),
     ]
 }
@@ -23,10 +24,15 @@ fn assert_same_code(cache: &Path) -> Result<(), Failed> {
     Ok(())
 }
 
-/// Fills an empty cache, and returns its one file.
+/// Fills an empty cache, and returns its one entry.
 fn fill(cache: &Path) -> Result<PathBuf, Failed> {
     assert_same_code(cache)?;
-    let entries = fs::read_dir(cache)?.collect::<Result<Vec<_>, _>>()?;
+    only_file(cache)
+}
+
+fn only_file(folder: &Path) -> Result<PathBuf, Failed> {
+    let mut entries = fs::read_dir(folder)?.collect::<Result<Vec<_>, _>>()?;
+    entries.retain(|entry| entry.path().is_file());
     assert_eq!(entries.len(), 1, "{entries:?}");
     Ok(entries[0].path())
 }
@@ -48,6 +54,16 @@ fn repaired(damage: fn(&mut Vec<u8>)) -> Result<(), Failed> {
     fs::write(&entry, &damaged)?;
     assert_same_code(cache.path())?;
     assert!(fs::read(&entry)? != damaged, "the entry was left damaged");
+    Ok(())
+}
+
+/// A note leads from a kernel to its entry, for one build.
+fn damaged_note() -> Result<(), Failed> {
+    let cache = tempfile::tempdir()?;
+    let (entry, note) = (fill(cache.path())?, only_file(&cache.path().join("notes"))?);
+    fs::write(&note, "nowhere")?;
+    assert_same_code(cache.path())?;
+    assert_eq!(cache.path().join(fs::read_to_string(note)?), entry);
     Ok(())
 }
 
