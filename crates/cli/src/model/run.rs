@@ -9,6 +9,10 @@ use kukri_models::{Sampler, Session};
 use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
+/// A graph that takes longer than this had kernels to compile, and the next should not stall the text.
+/// Otherwise the graph for decoding waits until the first token is out.
+const COMPILING: Duration = Duration::from_secs(1);
+
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -49,17 +53,20 @@ pub fn run(args: &Args) -> Result<()> {
     // The last token is printed, and never enters the cache.
     let model = opened.load(most.min(count + args.n_predict - 1))?;
     let (mut session, loaded) = (Session::new(&model)?, started.elapsed());
+    let (wanted, decodes) = (sampler.wanted(), session.context() > count);
     let mut prepare = || -> Result<()> {
-        if session.context() > count {
-            session.prepare(count, 1, sampler.wanted())?;
+        session.prepare(0, count, wanted)?;
+        if decodes && started.elapsed() - loaded > COMPILING {
+            session.prepare(count, 1, wanted)?;
         }
-        Ok(session.prepare(0, count, sampler.wanted()).map(drop)?)
+        Ok(())
     };
     if model.device().id() == DeviceId::Cpu { prepare() } else { Progress::during("compiling kernels", prepare) }?;
 
     let ready = started.elapsed();
     let mut token = sampler.next(&mut session, &prompt)?;
     let (first, mut text, is_terminal) = (started.elapsed(), tokenizer.stream(&prompt), io::stdout().is_terminal());
+    let mut decoding = None;
     while !tokenizer.is_end(token) {
         let mut piece = text.push(token)?;
         // A model's text must not drive the terminal.
@@ -67,9 +74,12 @@ pub fn run(args: &Args) -> Result<()> {
         if !table::write(&piece)? || session.length() == session.context() {
             break;
         }
+        if decoding.is_none() {
+            decoding = Some(session.prepare(count, 1, wanted).map(|_| Instant::now())?);
+        }
         token = sampler.next(&mut session, &[token])?;
     }
-    let (decoded, last) = (session.length() - count, started.elapsed());
+    let (decoded, decoding) = (session.length() - count, decoding.map(|start| start.elapsed()));
     table::write("\n")?;
 
     if !tokenizer.is_end(token) && session.length() == most && decoded + 1 < args.n_predict {
@@ -82,8 +92,8 @@ pub fn run(args: &Args) -> Result<()> {
     );
     report("prompt", rate(count, first - ready));
     report("first token", format!("{:.2} s from the start", first.as_secs_f64()));
-    if decoded > 0 {
-        report("decode", rate(decoded, last - first));
+    if let Some(time) = decoding {
+        report("decode", rate(decoded, time));
     }
     Ok(())
 }
