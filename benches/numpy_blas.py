@@ -5,11 +5,17 @@ import math
 import statistics
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
-COLD_BYTES = 128 << 20  # four times a large L3
-LEAST_SAMPLES = 5
+LEAST_SAMPLES = 3
+
+
+def cold_bytes() -> int:
+    """Four times the last cache, as Kukri takes."""
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return 4 * max((int(size.read_text().strip("K\n")) << 10 for size in sizes), default=32 << 20)
 
 
 def measure(request: str) -> dict[str, float]:
@@ -17,7 +23,7 @@ def measure(request: str) -> dict[str, float]:
     batch, transposed, milliseconds, *sizes = map(int, numbers)
     m, n, k = sizes if op == "gemm" else (sizes[0], 1, sizes[1])
     shapes = [(batch, m, k), (batch, k, n), (batch, m, n)]
-    count = min(512, math.ceil(COLD_BYTES / (4 * sum(map(math.prod, shapes)))))
+    count = min(512, math.ceil(cold_bytes() / (4 * sum(map(math.prod, shapes)))))
     rng = np.random.default_rng(0)
     a, b, c = (np.stack([rng.standard_normal(shape, np.float32)] * count) for shape in shapes)
     a = a.mT if transposed else a

@@ -142,6 +142,20 @@ pub fn first_across(keys: &Array<u32>, share: &Share, #[comptime] lanes: u32) ->
     Entry { key, column: least_across(first_with(keys, key, share), lanes, target) }
 }
 
+/// The value that comes at `rank` among those of a group of `lanes`. The first `count` are taken away.
+#[cube]
+pub fn ranked(keys: &mut Array<u32>, share: &Share, rank: u32, count: u32, #[comptime] lanes: u32) -> Entry {
+    let mut key = 0u32;
+    let mut column = 0u32;
+    for next in 0..count {
+        let first = first_across(&*keys, share, lanes);
+        key = select(next == rank, first.key, key);
+        column = select(next == rank, first.column, column);
+        remove(keys, first.column, share);
+    }
+    Entry { key, column }
+}
+
 /// Takes away the key of a column, if the thread has it.
 #[cube]
 pub fn remove(keys: &mut Array<u32>, column: u32, share: &Share) {

@@ -26,6 +26,8 @@ const THREADS: u32 = 128;
 const WIDE_BYTES: usize = 16;
 /// What one prefetch brings from DRAM.
 const FETCHED_BYTES: usize = 64;
+/// Halves leave too few bytes under way while blocks encode, so those ask for the row that lies this far on.
+const AHEAD_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Kernel {
@@ -112,7 +114,12 @@ pub fn launch(op: &QuantizeOp, addresses: [u64; 2], shares: bool) -> Launch {
         row_blocks: Divisor::new(row_blocks),
         rows: Divisor::new(lens[2]),
         inner: Divisor::new(lens[1]),
-        ahead: Ahead::new(lens[2], op.blocks.columns() * from.size(), EARLY_BYTES, 0),
+        ahead: Ahead::new(
+            lens[2],
+            op.blocks.columns() * from.size(),
+            EARLY_BYTES,
+            if from == DType::F32 { 0 } else { AHEAD_BYTES },
+        ),
     };
     let cubes = blocks.div_ceil(THREADS as usize) as u32;
     Launch::new(crate::Kernel::Quantize(kernel), cubes, kernel.shared_bytes(), &arguments)

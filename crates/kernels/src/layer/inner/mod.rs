@@ -8,7 +8,7 @@ mod kernel;
 pub use kernel::inner;
 
 use super::operands::{Access, EARLY_BYTES, Form};
-use super::share::{Deal, PLANE, Pattern, TURNS, Walk};
+use super::share::{Deal, FEW_VALUES, PLANE, Pattern, TURNS, Walk};
 use super::{Call, Plan, combine};
 use crate::Launch;
 use crate::arguments::arguments;
@@ -78,7 +78,10 @@ pub fn plan(call: &Call, inner: Inner) -> Plan {
     let op = &call.op;
     let shares_vector = op.lens[0] > 1 && op.inputs[OTHER].is_some_and(|other| other.strides[0] == 0);
     let (rows, turns) = if shares_vector { (SHARING_ROWS, TURNS / 2) } else { (1, TURNS) };
-    let pieces = pattern(op.columns, Walk::Pieces, call.piece_len(&[0]), turns, LANES);
+    // Fewer results are quicker to join. For halves the larger blocks lose more than that.
+    let is_long = !shares_vector && op.columns >= FEW_VALUES && call.piece_len(&[0]) == 4;
+    let pieces =
+        pattern(op.columns, Walk::Pieces, call.piece_len(&[0]), turns, if is_long { 2 * LANES } else { LANES });
     let is_wide = op.columns.is_multiple_of(pieces.len as usize) && call.own_form(0, pieces).access == Access::Wide;
     let first = if is_wide { pieces } else { pattern(op.columns, Walk::Values, 4, turns, LANES) };
 

@@ -117,7 +117,7 @@ pub fn plan(call: &Call, reduction: Reduction, number: f32) -> Plan {
         number,
         per_column: (op.columns as f32).recip(),
         records: deal.segments.value,
-        ahead: call.ahead(AHEAD_BYTES),
+        ahead: call.ahead(if reduction == Reduction::Sum { 0 } else { AHEAD_BYTES }),
     };
     let launch = |pass, deal: Deal| {
         let inputs = std::array::from_fn(|slot| call.form(slot, pattern));

@@ -40,6 +40,8 @@ pub fn register(suite: &mut Suite) {
         (4096, 8, F16, Plain),
         (1028, 1, F32, Gaps),
         (4104, 5, F32, Plain),
+        (4168, 7, Bf16, Gaps),
+        (2304, 2, F16, Plain),
         (100, 100, F32, Plain),
         (24, 24, F16, Odd),
     ];
