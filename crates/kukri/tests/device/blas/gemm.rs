@@ -24,6 +24,7 @@ pub fn register(suite: &mut Suite) {
         let batch = case.batch([2, 3]).scales(0.5, -2.0);
         add(suite, format!("batches_{dtype}"), Layout::LIBRARY.map(|layout| Case { layouts: [layout; 3], ..batch }));
         add(suite, format!("long_sums_{dtype}"), [Case::new(dtype, [8, 24, 8200]).scales(1.0, 1.0)]);
+        add(suite, format!("long_vector_{dtype}"), [Case::new(dtype, [1, 304, 701]).scales(0.5, 1.0)]);
         for activation in [None].into_iter().chain(Activation::ALL.map(Some)) {
             let case = case.scales(0.125, 0.5).epilogue(Some(Bias::Row), activation);
             add(suite, format!("bias_{activation:?}_{dtype}").to_lowercase(), [case, case.batch([1, 3])]);
