@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-LEAST_SAMPLES = 3
+LEAST_SAMPLES = 9
 
 
 def cold_bytes() -> int:
@@ -30,13 +30,13 @@ def measure(request: str) -> dict[str, float]:
 
     seconds: list[float] = []
     while len(seconds) < LEAST_SAMPLES or sum(seconds) < milliseconds / 1e3:
+        left, right, out = (operand[len(seconds) % count] for operand in (a, b, c))
         start = time.perf_counter()
-        for i in range(count):
-            np.matmul(a[i], b[i], out=c[i])
+        np.matmul(left, right, out=out)
         seconds.append(time.perf_counter() - start)
     want = a[0, 0, :8].astype(np.float64) @ b[0, 0]
     error = float(np.linalg.norm(c[0, 0, :8] - want) / np.linalg.norm(want))
-    return {"microseconds": statistics.median(seconds) * 1e6 / count, "error": error}
+    return {"microseconds": statistics.median(seconds) * 1e6, "error": error}
 
 
 if __name__ == "__main__":

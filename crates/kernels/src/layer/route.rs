@@ -3,7 +3,7 @@
 use super::Call;
 use super::combine::{self, Combine, across, floats_across};
 use super::operands::{Form, Operands, Output};
-use super::runs::{greatest, ranked, read_keys, value_of};
+use super::runs::{first_across, greatest, read_keys, remove, value_of};
 use super::share::{Deal, PLANE, Pattern};
 use crate::target::math::{exp, reciprocal};
 use crate::target::memory::take_turn;
@@ -47,14 +47,20 @@ pub fn route(operands: &Operands, y: &mut Output, used: &u32, #[comptime] kernel
         total = floats_across(total, Combine::FloatSum, lanes, target);
     }
 
-    let own = ranked(&mut keys, &share, share.lane, *used, lanes);
-    let own_term = term(own.key, pivot, target);
-    if comptime![kernel.normalize] {
-        total = floats_across(own_term, Combine::FloatSum, PLANE, target);
+    let mut key = 0u32;
+    let mut expert = 0u32;
+    for rank in 0..*used {
+        let first = first_across(&keys, &share, lanes);
+        key = select(share.lane == rank, first.key, key);
+        expert = select(share.lane == rank, first.column, expert);
+        remove(&mut keys, first.column, &share);
+        if comptime![kernel.normalize] {
+            total += term(first.key, pivot, target);
+        }
     }
-    let weight = own_term * select(total == 0f32, 0f32, reciprocal(total, target));
-    y.write_one(own.key != 0, &share, share.lane, own.column, 4u32);
-    y.write_one(own.key != 0, &share, *used + share.lane, u32::reinterpret(weight), 4u32);
+    let weight = term(key, pivot, target) * select(total == 0f32, 0f32, reciprocal(total, target));
+    y.write_one(key != 0, &share, share.lane, expert, 4u32);
+    y.write_one(key != 0, &share, *used + share.lane, u32::reinterpret(weight), 4u32);
 }
 
 #[cube]

@@ -160,6 +160,11 @@ impl Kernel {
         if self.wide_loads { WIDE_BYTES } else { self.from.size() }
     }
 
+    /// A block of halves is only two sectors, which its own thread loads faster.
+    fn exchanges_loads(self) -> bool {
+        self.shares && (self.from == DType::F32 || !self.wide_loads)
+    }
+
     /// What an encoded block is cut into, and a store holds one or more of.
     fn part_bytes(self) -> usize {
         self.store_bytes.min(2)
@@ -242,7 +247,7 @@ fn quantize<In: Int, N: Size, Out: Int, M: Size>(
     }
 
     let mut values = Sequence::<f32>::new();
-    if comptime![kernel.shares] {
+    if comptime![kernel.exchanges_loads()] {
         let loaded = exchange.load::<In>(x, x_start, load_stride, kernel);
         #[unroll]
         for load in 0..loaded.len() {
@@ -252,6 +257,9 @@ fn quantize<In: Int, N: Size, Out: Int, M: Size>(
         #[unroll]
         for load in 0..comptime![kernel.loads() as usize] {
             unpack::<N>(&mut values, Vector::cast_from(x[x_start + load * load_stride]), kernel, target);
+        }
+        if comptime![kernel.shares && has_levels(kernel.format)] {
+            sync_cube();
         }
     }
 

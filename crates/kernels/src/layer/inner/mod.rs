@@ -78,6 +78,9 @@ pub fn plan(call: &Call, inner: Inner) -> Plan {
     let op = &call.op;
     let shares_vector = op.lens[0] > 1 && op.inputs[OTHER].is_some_and(|other| other.strides[0] == 0);
     let (rows, turns) = if shares_vector { (SHARING_ROWS, TURNS / 2) } else { (1, TURNS) };
+    // Halves that take one round have a vector that stays in L1, and are better off with more blocks.
+    let is_short = call.piece_len(&[0]) == 8 && op.columns <= (LANES * turns * 8) as usize;
+    let rows = if is_short { rows.min(2) } else { rows };
     // Fewer results are quicker to join. For halves the larger blocks lose more than that.
     let is_long = !shares_vector && op.columns >= FEW_VALUES && call.piece_len(&[0]) == 4;
     let pieces =

@@ -1,12 +1,12 @@
 //! Parts of a matrix as f32, and their products.
 
 use crate::cpu::layer::functions::join;
-use crate::cpu::memory::{AHEAD, Buffer, Grid, LINE, zeroed};
+use crate::cpu::memory::{Buffer, Grid, LINE, STREAM_AHEAD, STREAMS, zeroed};
 use crate::cpu::pool::Turn;
 use crate::cpu::simd::{Simd, vectorized};
 use crate::{DType, Result};
 use kukri_ops::View2;
-use std::{ops::Range, slice};
+use std::{array, ops::Range, slice};
 
 /// An input of any type.
 pub struct Source<'a> {
@@ -130,25 +130,37 @@ impl Block {
     pub unsafe fn add_rows<S: Simd>(self, simd: S, b: Block, sums: &mut [f32]) {
         let [depth, n] = b.lens;
         assert_eq!((self.lens, sums.len(), b.strides[1]), ([1, depth], n, 1));
-        let ahead = AHEAD.div_ceil(n) * b.strides[0];
+        let ahead = if n > STREAM_AHEAD { STREAM_AHEAD } else { STREAM_AHEAD.div_ceil(n) * b.strides[0] };
+        // SAFETY: the caller's promise.
+        let term = |row: usize| unsafe {
+            (self.start.add(row * self.strides[1]).read(), slice::from_raw_parts(b.start.add(row * b.strides[0]), n))
+        };
+        let stream_len = depth / STREAMS;
         vectorized!(simd, {
-            for row in 0..depth {
-                // SAFETY: the caller's promise.
-                let (factor, values) = unsafe {
-                    (
-                        self.start.add(row * self.strides[1]).read(),
-                        slice::from_raw_parts(b.start.add(row * b.strides[0]), n),
-                    )
-                };
-                let ((lines, rest), (line_sums, rest_sums)) =
-                    (values.as_chunks::<LINE>(), sums.as_chunks_mut::<LINE>());
-                for (sums, line) in line_sums.iter_mut().zip(lines) {
-                    simd.prefetch(line.as_ptr().wrapping_add(ahead).cast());
-                    let line = *line;
-                    join(sums, &line, |sum, value| sum + factor * value);
-                }
-                join(rest_sums, rest, |sum, value| sum + factor * value);
+            for row in 0..stream_len {
+                add_terms::<S, STREAMS>(simd, array::from_fn(|stream| term(stream * stream_len + row)), ahead, sums);
+            }
+            for row in STREAMS * stream_len..depth {
+                add_terms(simd, [term(row)], ahead, sums);
             }
         })
+    }
+}
+
+/// Each term is a factor and a row as long as `sums`.
+#[inline(always)]
+fn add_terms<S: Simd, const N: usize>(simd: S, terms: [(f32, &[f32]); N], ahead: usize, sums: &mut [f32]) {
+    let (lines, rest) = sums.as_chunks_mut::<LINE>();
+    for (index, line) in lines.iter_mut().enumerate() {
+        let mut own = *line;
+        for (factor, values) in terms {
+            let values = &values[index * LINE..][..LINE];
+            simd.prefetch(values.as_ptr().wrapping_add(ahead).cast());
+            join(&mut own, values, |sum, value| sum + factor * value);
+        }
+        *line = own;
+    }
+    for (factor, values) in terms {
+        join(rest, &values[lines.len() * LINE..], |sum, value| sum + factor * value);
     }
 }
