@@ -83,23 +83,46 @@ fn prefer_huge_pages(words: *mut [u32]) {
 #[cfg(not(target_os = "linux"))]
 fn prefer_huge_pages(_: *mut [u32]) {}
 
+/// Words that start on a line of the cache, so that no vector of an aligned row straddles two.
+struct Aligned {
+    padded: Box<UnsafeCell<[u32]>>,
+    len: usize,
+}
+
+impl Aligned {
+    fn zeroed(len: usize) -> Result<Aligned> {
+        let words = Box::into_raw(zeroed::<u32>(len + LINE - 1)?.into_boxed_slice());
+        prefer_huge_pages(words);
+        // SAFETY: the pointer came from a box, and a cell has the layout of its contents.
+        Ok(Aligned { padded: unsafe { Box::from_raw(words as *mut UnsafeCell<[u32]>) }, len })
+    }
+}
+
+impl Deref for Aligned {
+    type Target = UnsafeCell<[u32]>;
+
+    fn deref(&self) -> &UnsafeCell<[u32]> {
+        let start = self.padded.get().cast::<u32>().map_addr(|at| at.next_multiple_of(LINE * size_of::<u32>()));
+        // SAFETY: the padding covers the words that are skipped.
+        unsafe { &*(std::ptr::slice_from_raw_parts_mut(start, self.len) as *const UnsafeCell<[u32]>) }
+    }
+}
+
 /// A tensor's memory, in words so that every element type is aligned.
-pub struct Buffer(Box<UnsafeCell<[u32]>>);
+pub struct Buffer(Aligned);
 
 // SAFETY: every access borrows the `Turn`, which one thread holds at a time.
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
     pub fn zeroed(bytes: usize) -> Result<Buffer> {
-        let words = Box::into_raw(zeroed::<u32>(bytes.div_ceil(size_of::<u32>()))?.into_boxed_slice());
-        prefer_huge_pages(words);
-        // SAFETY: the pointer came from a box, and a cell has the layout of its contents.
-        Ok(Buffer(unsafe { Box::from_raw(words as *mut UnsafeCell<[u32]>) }))
+        Aligned::zeroed(bytes.div_ceil(size_of::<u32>())).map(Buffer)
     }
 
     pub fn copy_of(bytes: &[u8]) -> Result<Buffer> {
-        let mut buffer = Buffer::zeroed(bytes.len())?;
-        cast_slice_mut(buffer.0.get_mut())[..bytes.len()].copy_from_slice(bytes);
+        let buffer = Buffer::zeroed(bytes.len())?;
+        // SAFETY: nothing else has the buffer yet.
+        cast_slice_mut(unsafe { &mut *buffer.0.get() })[..bytes.len()].copy_from_slice(bytes);
         Ok(buffer)
     }
 

@@ -1,13 +1,13 @@
 //! Inner products and lengths, in segments that threads share and whose sums meet in f64.
 
 use super::Operands;
-use super::functions::activate;
+use super::functions::{activate, join};
 use crate::cpu::memory::{AHEAD, LINE, STREAM_AHEAD, STREAMS, zeroed};
-use crate::cpu::pool::Turn;
+use crate::cpu::pool::{Turn, thread_count};
 use crate::cpu::rows::in_runs;
 use crate::cpu::simd::{LANES, Lanes, Simd, vectorized};
 use crate::{DType, Result};
-use kukri_ops::layer::{AXES, Inner, Operand, Terms};
+use kukri_ops::layer::{AXES, Inner, LayerOp, Terms};
 use std::{array, ops::Range, slice};
 
 /// The values that one task reads: a few pages, so that the processor's own prefetching gets under way.
@@ -22,57 +22,91 @@ const ROW_COST: usize = 64;
 pub fn inner<S: Simd>(simd: S, operands: &Operands, inner: Inner, turn: &Turn) -> Result<()> {
     let op = operands.op;
     let (segments, per_task) = (op.columns.div_ceil(SEGMENT).max(1), SEGMENT.div_ceil(op.columns.max(ROW_COST)));
-    let is_plain = |input: &Option<Operand>| input.is_some_and(|it| (it.dtype, it.column_stride) == (DType::F32, 1));
-    let has_streams = (1..=SEGMENT).contains(&op.columns) && op.inputs[..2].iter().all(is_plain);
-    let per_task = if has_streams { per_task.next_multiple_of(STREAMS) } else { per_task };
+    let has_streams = has_streams(op);
+    // Longer streams read faster, as long as each thread has several tasks.
+    let longer = (op.rows() / (4 * thread_count())).clamp(per_task, 8 * per_task).next_multiple_of(STREAMS);
+    let per_task = if has_streams { longer } else { per_task };
     let mut sums = zeroed::<f64>(op.rows() * segments)?;
     turn.for_each_of(sums.chunks_mut(per_task).enumerate(), |(task, sums)| {
-        let stream_len = if has_streams { sums.len() / STREAMS } else { 0 };
-        for row in 0..stream_len {
-            let rows: [usize; STREAMS] = array::from_fn(|stream| stream * stream_len + row);
-            let totals = measure_streams(simd, operands, rows.map(|row| op.place(task * per_task + row)));
-            rows.into_iter().zip(totals).for_each(|(row, total)| sums[row] = total);
-        }
-        if STREAMS * stream_len == sums.len() {
-            return;
+        let streamed = if has_streams { sums.len() / STREAMS * STREAMS } else { 0 };
+        let (first_sums, sums) = sums.split_at_mut(streamed);
+        if streamed > 0 {
+            vectorized!(simd, measure_streams(simd, operands, task * per_task, first_sums));
         }
         let mut buffers = [[0.0; RUN]; 2];
-        for (index, sum) in (task * per_task..).zip(sums).skip(STREAMS * stream_len) {
+        for (index, sum) in (task * per_task + streamed..).zip(sums) {
             let (place, first) = (op.place(index / segments), index % segments * SEGMENT);
             *sum = measure(simd, operands, place, first..op.columns.min(first + SEGMENT), &mut buffers);
         }
     });
-    in_runs(turn, op.rows(), ROW_COST, |rows| {
-        for row in rows {
-            let (place, sum) = (op.place(row), sums[row * segments..][..segments].iter().sum::<f64>());
-            let total = if inner.terms == Terms::Squares { sum.sqrt() } else { sum };
-            let [_, _, old, bias] = &operands.inputs;
-            let [old, bias] = [old, bias].map(|input| input.as_ref().map_or(0.0, |input| input.read_one(place)));
-            let mut result = [(f64::from(inner.alpha) * total + f64::from(inner.beta * old + bias)) as f32];
-            inner.activation.into_iter().for_each(|activation| activate(activation, &mut result));
-            // SAFETY: no other task has this row.
-            unsafe { operands.y.write(place, 0, &result) }
+    let line_runs = op.lens[0].div_ceil(RUN);
+    in_runs(turn, op.rows() / op.lens[0] * line_runs, op.lens[0].min(RUN) + ROW_COST, |runs| {
+        let mut buffers = [zeroed(op.lens[0].min(RUN))?, zeroed(op.lens[0].min(RUN))?];
+        for (line, first) in runs.map(|run| (run / line_runs * op.lens[0], run % line_runs * RUN)) {
+            let len = RUN.min(op.lens[0] - first);
+            let [results, terms] = buffers.each_mut().map(|buffer| &mut buffer[..len]);
+            for (result, sums) in results.iter_mut().zip(sums[(line + first) * segments..].chunks(segments)) {
+                let sum = sums.iter().sum::<f64>();
+                *result =
+                    (f64::from(inner.alpha) * if inner.terms == Terms::Squares { sum.sqrt() } else { sum }) as f32;
+            }
+            // SAFETY: no other task has these rows.
+            unsafe { finish(operands, inner, op.place(line), first, [results, terms], turn) }
         }
         Ok(())
     })
 }
 
-/// Of whole rows of contiguous f32.
-fn measure_streams<S: Simd>(simd: S, operands: &Operands, places: [[usize; AXES]; STREAMS]) -> [f64; STREAMS] {
-    let (columns, mut totals) = (operands.op.columns, [0.0; STREAMS]);
-    for first in (0..columns).step_by(2 * RUN) {
-        let len = (2 * RUN).min(columns - first);
-        let [x, other] = [0, 1].map(|slot| {
-            let input = operands.input(slot);
-            // SAFETY: `run` checks the bounds, and the output overlaps neither input.
-            places.map(|place| unsafe {
-                slice::from_raw_parts(input.grid.run(input.operand.row(place), first, len).0.cast(), len)
-            })
-        });
-        let sums = vectorized!(simd, products(simd, x, other, STREAM_AHEAD));
-        totals.iter_mut().zip(sums).for_each(|(total, sum)| *total += sum);
+/// Adds the old output and the bias to the results of rows along the first axis, and writes them.
+///
+/// # Safety
+/// No other thread may use those outputs meanwhile.
+unsafe fn finish(
+    operands: &Operands,
+    inner: Inner,
+    line: [usize; AXES],
+    first: usize,
+    [results, terms]: [&mut [f32]; 2],
+    turn: &Turn,
+) {
+    let (len, [_, _, old, bias]) = (operands.op.lens[0], &operands.inputs);
+    for (input, factor) in [(old, inner.beta), (bias, 1.0)] {
+        let Some(input) = input else { continue };
+        input.down(len, turn).read(input.operand.row(line), first, terms);
+        join(results, terms, |result, term| result + factor * term);
     }
-    totals
+    inner.activation.into_iter().for_each(|activation| activate(activation, results));
+    // SAFETY: the caller's promise.
+    unsafe { operands.y.down(len, turn).write(operands.y.operand.row(line), first, results) }
+}
+
+/// Whether it is one matrix times a vector, both of contiguous f32.
+fn has_streams(op: &LayerOp) -> bool {
+    let [Some(matrix), Some(vector), ..] = op.inputs else { return false };
+    let are_plain = [matrix, vector].iter().all(|input| (input.dtype, input.column_stride) == (DType::F32, 1));
+    are_plain && op.rows() == op.lens[0] && vector.strides[0] == 0 && (1..=SEGMENT).contains(&op.columns)
+}
+
+/// Of the rows from `first` on. Each stream takes an equal run of them.
+#[inline(always)]
+fn measure_streams<S: Simd>(simd: S, operands: &Operands, first: usize, sums: &mut [f64]) {
+    let (columns, stream_len) = (operands.op.columns, sums.len() / STREAMS);
+    let whole = |slot: usize, row: usize| {
+        let input = operands.input(slot);
+        // SAFETY: `run` checks the bounds, and the output overlaps neither input.
+        unsafe { slice::from_raw_parts(input.grid.run(row * input.operand.strides[0], 0, columns).0.cast(), columns) }
+    };
+    for row in 0..stream_len {
+        for (index, vector) in whole(1, 0).chunks(2 * RUN).enumerate() {
+            let mut rows = [vector; STREAMS];
+            for (stream, values) in rows.iter_mut().enumerate() {
+                *values = &whole(0, first + stream * stream_len + row)[index * 2 * RUN..];
+            }
+            for (stream, sum) in products(simd, rows, vector, STREAM_AHEAD).into_iter().enumerate() {
+                sums[stream * stream_len + row] += sum;
+            }
+        }
+    }
 }
 
 fn measure<S: Simd>(
@@ -89,7 +123,7 @@ fn measure<S: Simd>(
         total += match &operands.inputs[1] {
             Some(other) => {
                 let other = other.grid.borrow_or_read(other.operand.row(place), first, &mut other_buffer[..len]);
-                vectorized!(simd, products(simd, [x], [other], AHEAD)[0])
+                vectorized!(simd, products(simd, [x], other, AHEAD)[0])
             }
             None => vectorized!(simd, squares(x)),
         };
@@ -97,23 +131,24 @@ fn measure<S: Simd>(
     total
 }
 
-/// Of `N` pairs of rows, which all have one length.
+/// Of the start of each row with a vector.
 #[inline(always)]
-fn products<S: Simd, const N: usize>(simd: S, x: [&[f32]; N], y: [&[f32]; N], ahead: usize) -> [f64; N] {
-    let (mut sums, whole) = ([[simd.splat(0.0); LINE / LANES]; N], x[0].len() / LINE * LINE);
-    for first in (0..whole).step_by(LINE) {
-        for row in 0..N {
-            let (x, y) = (&x[row][first..first + LINE], &y[row][first..first + LINE]);
-            simd.prefetch(x.as_ptr().wrapping_add(ahead).cast());
-            for (sum, (&x, &y)) in sums[row].iter_mut().zip(x.as_chunks().0.iter().zip(y.as_chunks().0)) {
+fn products<S: Simd, const N: usize>(simd: S, rows: [&[f32]; N], vector: &[f32], ahead: usize) -> [f64; N] {
+    let (mut sums, (lines, rest)) = ([[simd.splat(0.0); LINE / LANES]; N], vector.as_chunks::<LINE>());
+    let row_lines: [_; N] = array::from_fn(|row| &rows[row].as_chunks::<LINE>().0[..lines.len()]);
+    for (index, line) in lines.iter().enumerate() {
+        for (sums, row) in sums.iter_mut().zip(row_lines) {
+            simd.prefetch(row[index].as_ptr().wrapping_add(ahead).cast());
+            for (sum, (&x, &y)) in sums.iter_mut().zip(row[index].as_chunks().0.iter().zip(line.as_chunks().0)) {
                 *sum = simd.mul_add(simd.load(&Lanes(x)), simd.load(&Lanes(y)), *sum);
             }
         }
     }
     let mut totals = [0.0; N];
-    for (row, [a, b]) in sums.into_iter().enumerate() {
-        let (Lanes(lanes), rest) = (simd.store(simd.add(a, b)), x[row][whole..].iter().zip(&y[row][whole..]));
-        totals[row] = lanes.into_iter().chain(rest.map(|(x, y)| x * y)).sum::<f32>().into();
+    for (row, [low, high]) in sums.into_iter().enumerate() {
+        let (Lanes([a, b, c, d, e, f, g, h]), rest) =
+            (simd.store(simd.add(low, high)), rows[row][lines.len() * LINE..].iter().zip(rest));
+        totals[row] = rest.fold(((a + e) + (c + g)) + ((b + f) + (d + h)), |sum, (x, y)| sum + x * y).into();
     }
     totals
 }

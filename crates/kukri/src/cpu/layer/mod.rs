@@ -18,7 +18,8 @@ pub fn run<S: Simd>(simd: S, op: &LayerOp, buffers: &[&Storage], turn: &Turn) ->
     let rows = |operand: Operand, slot: usize, columns| {
         let Operand { dtype, offset, column_stride, .. } = operand;
         let view = View2 { dtype, rows: 1, columns, row_stride: 0, column_stride, offset };
-        Rows { grid: buffers[slot].get::<Buffer>().grid(view, turn), operand }
+        let buffer = buffers[slot].get::<Buffer>();
+        Rows { buffer, grid: buffer.grid(view, turn), operand }
     };
     let inputs = std::array::from_fn(|slot| op.inputs[slot].map(|input| rows(input, slot, op.columns)));
     let operands = Operands { op, inputs, y: rows(op.y, INPUTS, op.output_columns()) };
@@ -49,11 +50,18 @@ impl Operands<'_> {
 }
 
 struct Rows<'a> {
+    buffer: &'a Buffer,
     grid: Grid<'a>,
     operand: Operand,
 }
 
 impl Rows<'_> {
+    /// With the `len` rows along the first axis as its columns.
+    fn down<'a>(&'a self, len: usize, turn: &'a Turn) -> Grid<'a> {
+        let Operand { dtype, offset, strides: [column_stride, ..], .. } = self.operand;
+        self.buffer.grid(View2 { dtype, rows: 1, columns: len, row_stride: 0, column_stride, offset }, turn)
+    }
+
     fn read(&self, place: [usize; AXES], first_column: usize, values: &mut [f32]) {
         if let (0, [first, rest @ ..]) = (self.operand.column_stride, &mut *values) {
             *first = self.read_one(place);
