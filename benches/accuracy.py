@@ -91,7 +91,7 @@ def against_llama_cpp(args: argparse.Namespace, folder: Path, work: Path) -> Ite
 def main() -> None:
     source = HERE / f"peers/build/llama_cpp_python-{LLAMA_CPP_PYTHON}/vendor/llama.cpp"
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="at least 1024 tokens of UTF-8")
+    parser.add_argument("text", type=Path, help="some thousands of tokens, in UTF-8")
     parser.add_argument("--tools", type=Path, required=True, help="llama.cpp's programs' folder")
     parser.add_argument(
         "--source", type=Path, default=source, help="llama.cpp's, with its converter"

@@ -108,9 +108,9 @@ fn byte_level(keys: Keys) -> Result<Scheme> {
 fn sentence_piece(keys: Keys, names: &[&str], ids: &HashMap<&str, usize>) -> Result<Scheme> {
     let mut ranked: Vec<(&str, f64)> = names.iter().copied().zip(keys.list("scores", Value::as_f64)?).collect();
     ranked.sort_by(|(_, a), (_, b)| b.total_cmp(a));
-    let cuts = ranked.iter().flat_map(|(name, _)| {
-        name.char_indices().skip(1).map(|(at, _)| name.split_at(at)).collect::<Vec<_>>().into_iter().rev()
-    });
+    let cuts = ranked
+        .iter()
+        .flat_map(|(name, _)| name.char_indices().rev().filter(|&(at, _)| at > 0).map(|(at, _)| name.split_at(at)));
     let merges: Vec<_> = cuts.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right)).collect();
 
     let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
