@@ -170,7 +170,7 @@ impl Backend for Cuda {
     }
 
     fn overwrite(&self, storage: &Storage, offset: usize, bytes: &[u8]) -> Result<()> {
-        Ok(storage.get::<Buffer>().write(offset, bytes, self.queue.immediate("copying to the GPU")?)?)
+        Ok(storage.get::<Buffer>().write_in_order(offset, bytes, self.queue.immediate("copying to the GPU")?)?)
     }
 
     fn pack_blocks(&self, blocks: &Storage, view: &WeightView) -> Result<Storage> {

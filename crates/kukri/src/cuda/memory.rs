@@ -11,6 +11,9 @@ use std::sync::{Arc, Mutex};
 /// A long copy to the GPU goes in pieces of this size, which cores fill a task at a time.
 const PIECE_BYTES: usize = 4 << 20;
 const TASK_BYTES: usize = 256 << 10;
+/// The largest copy to the GPU that the host does not wait for, and the most of them in a row.
+const QUEUED_BYTES: usize = 64 << 10;
+const QUEUED_WRITES: usize = 16;
 
 /// Pairs of such pieces. Pinning is slow, so they are kept for the next copy.
 static SPARE: Mutex<Vec<Pinned>> = Mutex::new(Vec::new());
@@ -21,23 +24,26 @@ pub(super) struct Stream {
     owned: bool,
     /// Memory that a graph of the caller's may use, freed with the stream.
     parked: Mutex<Vec<u64>>,
+    /// What copies that nobody has waited for may still be reading.
+    sources: Mutex<Vec<Vec<u8>>>,
 }
 
 impl Stream {
     pub fn new(context: &'static Context) -> Result<Stream, Error> {
         let _bound = context.bind()?;
         let raw = result::stream::create(result::stream::StreamKind::NonBlocking).during("creating a stream")?;
-        Ok(Stream { context, raw: Handle(raw), owned: true, parked: Mutex::default() })
+        Ok(Stream { context, raw: Handle(raw), owned: true, parked: Mutex::default(), sources: Mutex::default() })
     }
 
     /// # Safety
     /// `raw` is a stream of this context that outlives the result.
     pub unsafe fn borrowed(context: &'static Context, raw: sys::CUstream) -> Stream {
-        Stream { context, raw: Handle(raw), owned: false, parked: Mutex::default() }
+        Stream { context, raw: Handle(raw), owned: false, parked: Mutex::default(), sources: Mutex::default() }
     }
 
     pub fn synchronize(&self) -> Result<(), Error> {
         let _bound = self.context.bind()?;
+        let _read_by_then = std::mem::take(&mut *self.sources.lock().unwrap());
         // SAFETY: the stream is alive.
         unsafe { sys::cuStreamSynchronize(self.raw.0) }.during("running on the GPU")
     }
@@ -156,6 +162,21 @@ impl Buffer {
         stream.synchronize()?;
         SPARE.lock().unwrap().push(pinned);
         Ok(())
+    }
+
+    /// As [`Buffer::write`], but a few bytes are only queued: a model writes some before every token.
+    pub fn write_in_order(&self, offset: usize, bytes: &[u8], stream: &Stream) -> Result<(), Error> {
+        let mut sources = stream.sources.lock().unwrap();
+        // Only a stream of Kukri's own lasts as long as the process.
+        if !stream.owned || bytes.len() > QUEUED_BYTES || sources.len() == QUEUED_WRITES {
+            drop(sources);
+            return self.write(offset, bytes, stream);
+        }
+        assert!(offset + bytes.len() <= self.bytes);
+        let (_bound, source) = (stream.context.bind()?, sources.push_mut(bytes.to_vec()));
+        // SAFETY: the source stays until the stream has been waited for.
+        unsafe { result::memcpy_htod_async(self.address + offset as u64, source, stream.raw.0) }
+            .during("copying to the GPU")
     }
 
     pub fn read(&self, offset: usize, into: &mut [u8], stream: &Stream) -> Result<(), Error> {
