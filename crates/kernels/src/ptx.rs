@@ -206,13 +206,37 @@ pub fn barrier_wait(barrier: u32, parity: u32) {
     );
 }
 
+/// Whether [`barrier_wait`] would return at once.
+#[cube]
+pub fn barrier_has_passed(barrier: u32, parity: u32) -> bool {
+    let out: u32;
+    gpu_asm!(
+        "{{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [{1}], {2}; selp.u32 {0}, 1, 0, p; }}",
+        out(_) out, in(_) r(barrier), in(_) r(parity)
+    );
+    r(out) != 0
+}
+
 // Asynchronous copies.
 
+/// How L2 treats what a copy reads. What is read only once leaves it first.
 #[cube]
-pub fn copy_bytes(to: u32, from: u64, bytes: u32, barrier: u32) {
+pub fn cache_policy(read_once: bool) -> u64 {
+    let out: u64;
     gpu_asm!(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{}], [{}], {}, [{}];",
-        in(_) r(to), in(_) l(from), in(_) r(bytes), in(_) r(barrier)
+        "{{ .reg .pred p; .reg .b64 first, normal; setp.ne.b32 p, {1}, 0;",
+        "createpolicy.fractional.L2::evict_first.b64 first; createpolicy.fractional.L2::evict_normal.b64 normal;",
+        "selp.b64 {0}, first, normal, p; }}",
+        out(_) out, in(_) r(u32::cast_from(read_once))
+    );
+    l(out)
+}
+
+#[cube]
+pub fn copy_bytes(to: u32, from: u64, bytes: u32, barrier: u32, policy: u64) {
+    gpu_asm!(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [{}], [{}], {}, [{}], {};",
+        in(_) r(to), in(_) l(from), in(_) r(bytes), in(_) r(barrier), in(_) l(policy)
     );
 }
 

@@ -1,7 +1,7 @@
 //! The planner's promises, checked with no GPU.
 
 use kukri_formats::{DType, Format};
-use kukri_kernels::linear::{Call, Gpu, Groups, Kernels, Occupancy, Pipeline, Plan, Problem, multistage};
+use kukri_kernels::linear::{Call, Gpu, Groups, Kernels, Occupancy, Pipeline, Plan, Problem, Question, multistage};
 use kukri_kernels::packed::Layout;
 use kukri_ops::{MAX_EXTENT, Precision};
 use proptest::prelude::*;
@@ -48,6 +48,7 @@ fn problems(m: impl Strategy<Value = u32>) -> impl Strategy<Value = Problem> {
             k,
             precision: Precision::Fast,
             gated: false,
+            among_others: (n / 4).is_multiple_of(2),
         }
     })
 }
@@ -89,6 +90,37 @@ proptest! {
         let (plan, alone) = (problem.plan(&gpu), Problem { m: 1, ..problem }.plan(&gpu));
         prop_assert!(matches!((plan, alone), (Plan::Streaming(..), Plan::Streaming(..))));
         prop_assert_eq!(parts(plan).2, parts(alone).2);
+    }
+
+    #[test]
+    fn a_gate_is_sliced_as_for_one_token(problem in problems(2..=16u32), used in 1..=8u32, gpu in gpus()) {
+        let problem = Problem { gated: true, ..problem };
+        prop_assume!(problem.can_gate(&gpu));
+        prop_assert_eq!(problem.plan(&gpu).slicing(), Problem { m: 1, ..problem }.plan(&gpu).slicing());
+        let experts = |tokens: u32| {
+            let problem = Problem { m: tokens * used, ..problem };
+            Groups { problem, matrices: 64, used: Some(used), surveyed: false }.plan(&gpu).slicing()
+        };
+        prop_assert_eq!(experts(problem.m), experts(1));
+    }
+
+    #[test]
+    fn a_bundle_covers_each_member_with_one_tile(
+        first in problems(extent(9)), rows in [extent(12), extent(12)], other in prop::sample::select(&Format::GGML[..]),
+        gpu in gpus(),
+    ) {
+        let first = Problem { x: DType::F32, n: first.n % 8192 + 1, k: first.k.next_multiple_of(256), ..first };
+        let members = [first, Problem { n: rows[0], ..first }, Problem { n: rows[1], layout: Layout::new(other), ..first }];
+        let plans = |m| Question::Bundle(members.map(|member| Problem { m, ..member }).into()).answer(&gpu);
+        let shapes: Vec<_> = members.iter().zip(plans(first.m)).map(|(member, plan)| {
+            let (pipeline, strips, _) = parts(plan);
+            assert!(pipeline.row_parts.saturating_mul(strips) >= member.strips(), "{plan:?}");
+            Call::plain(member, DType::F32).kernels(&plan).last().unwrap().shape()
+        }).collect();
+        prop_assert!(shapes.iter().all(|shape| *shape == shapes[0]), "{shapes:?}");
+        if first.m <= 16 {
+            prop_assert_eq!(plans(first.m).first().map(Plan::slicing), plans(1).first().map(Plan::slicing));
+        }
     }
 
     #[test]
@@ -143,6 +175,7 @@ fn the_largest_extents_have_a_plan() {
             k,
             precision: Precision::Fast,
             gated: false,
+            among_others: false,
         };
         assert!(parts(problem.plan(&Gpu::H100)).0.blocks > 0);
         for gpu in CARDS {
@@ -164,6 +197,7 @@ fn only_geforce_cards_quantize_and_only_long_prompts() {
             k: 4096,
             precision: Precision::Fast,
             gated: false,
+            among_others: false,
         };
         CARDS.map(|gpu| multistage(problem.plan(&gpu)).tile.int8)
     };

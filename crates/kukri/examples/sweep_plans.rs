@@ -63,6 +63,7 @@ impl Sweep {
                 k: k.parse()?,
                 precision: Precision::Fast,
                 gated: false,
+                among_others: false,
             };
             let (chosen, estimate) = (problem.plan(&gpu), |plan: &Plan| problem.estimate(plan, &gpu));
             let mut others = problem.candidates(&gpu);

@@ -35,6 +35,7 @@ mod weight;
 #[doc = include_str!("../../../docs/api.md")]
 #[doc = include_str!("../../../docs/attention.md")]
 #[doc = include_str!("../../../docs/blas.md")]
+#[doc = include_str!("../../../docs/graph.md")]
 #[doc = include_str!("../../../docs/layers.md")]
 struct Manual;
 

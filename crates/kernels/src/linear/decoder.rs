@@ -17,7 +17,8 @@ pub struct Decoder {
 pub(super) enum Steps {
     /// One multiply-add centres it and another scales it.
     Two,
-    /// One does both to the code as a subnormal. That is exact only if the scale times the centre is.
+    /// One does both to the code as a subnormal. That is exact if the scale times the centre is. With an offset
+    /// the scale's rounding meets the whole code and not its distance from the centre, which only f16 can afford.
     One,
     /// One does both to a level in the mantissa of 1.0, which is exact for scales of few bits.
     OneOverUnity,
@@ -46,6 +47,7 @@ impl Decoder {
         let steps = match description.meaning {
             Meaning::Levels(_) if half == DType::F16 && description.scale.is_some_and(is_short) => Steps::OneOverUnity,
             _ if is_exact && (half == DType::Bf16 || even_scales) => Steps::One,
+            _ if description.offset.is_some() && half == DType::F16 && even_scales => Steps::One,
             _ => Steps::Two,
         };
         Decoder { steps, ..two_steps }
@@ -170,6 +172,12 @@ impl Decoder {
     pub(super) fn scale_boost(self, row: u32) -> f32 {
         let single_step = 2f32.powi(self.single_step_boost() - self.lift(row) as i32);
         self.layout.unit() * if self.steps == Steps::One { single_step } else { self.shrinkage() }
+    }
+
+    /// What an offset is multiplied by, and the code whose weight it then is.
+    pub(super) fn offset_form(self) -> (f32, i32) {
+        let origin = if self.steps == Steps::Two { self.layout.description().centre() } else { 0 };
+        (2f32.powi(-self.lost_exponent()), origin)
     }
 
     /// The factor, as a pair, that turns masked codes into small floats.

@@ -61,8 +61,9 @@ pub fn factors_of(header: Sequence<u32>, codebook: u32, gain: f32, #[comptime] d
             let scale = factor(&header, gain * boost, false, row, group, layout, Target::Cuda);
             scales.push(scale);
             if comptime![description.offset.is_some()] {
-                let offset = factor(&header, gain, true, row, group, layout, Target::Cuda);
-                let recentring = comptime![(description.centre() - description.code.bias()) as f32 / boost];
+                let (shrinkage, origin) = comptime![decoder.offset_form()];
+                let offset = factor(&header, gain * shrinkage, true, row, group, layout, Target::Cuda);
+                let recentring = comptime![(origin - description.code.bias()) as f32 * shrinkage / boost];
                 shifts.push(if comptime![recentring != 0.0] {
                     fma(scale, recentring.runtime(), offset)
                 } else {
@@ -190,6 +191,8 @@ fn quantized_pair(quarter: &Quarter, #[comptime] pair: u32, #[comptime] decoder:
     if comptime![decoder.is_signed()] {
         let magnitudes = if comptime![is_single_step] { masked } else { mul_pairs(masked, widening, half) };
         mul_pairs(magnitudes, scale ^ sign_pair(header, index, pair, layout), half)
+    } else if comptime![is_single_step && description.offset.is_some()] {
+        fma_pairs(masked, scale, splat(quarter.factors.shifts[group], row), half)
     } else if comptime![is_single_step] {
         fma_pairs(masked, scale, splat(mul_pairs(scales, comptime![decoder.negated_centres()], half), row), half)
     } else if comptime![description.offset.is_some()] {

@@ -56,7 +56,7 @@ impl Call {
         let op = LinearOp::plain(weight.expect("the shape suits the format"), x, y, options);
         let gain = Gain::unit(problem.even_scales);
         let gate = problem.gated.then_some(Gate { activation: Activation::Silu, up: 0, gain });
-        let fusion = Fusion { gate, ..Fusion::default() };
+        let fusion = Fusion { gate, among_others: problem.among_others, ..Fusion::default() };
         Call { op, gain, addresses: Addresses::default(), fusion }
     }
 
@@ -72,7 +72,17 @@ impl Call {
         let gate = self.fusion.gate;
         let even_scales =
             self.gain.has_even_scales(layout) && gate.is_none_or(|gate| gate.gain.has_even_scales(layout));
-        Problem { layout, even_scales, x: op.x.dtype, m, n, k, precision, gated: gate.is_some() }
+        Problem {
+            layout,
+            even_scales,
+            x: op.x.dtype,
+            m,
+            n,
+            k,
+            precision,
+            gated: gate.is_some(),
+            among_others: self.fusion.among_others,
+        }
     }
 
     /// The scratch that [`Call::launches`] needs. What it holds beforehand does not matter.
@@ -210,7 +220,7 @@ impl Call {
     pub(super) fn product(&self, first_token: usize, tokens: u32) -> Product {
         let (op, addresses, problem) = (&self.op, &self.addresses, self.problem());
         let (gain, sum_scale) = self.gain.factors(self.decoder());
-        let Fusion { prologue, other, epsilon, gate, ahead } = self.fusion;
+        let Fusion { prologue, other, epsilon, gate, ahead, .. } = self.fusion;
         let (up_gain, up_sum_scale) = gate.map_or((0.0, 0.0), |gate| gate.gain.factors(self.decoder()));
         let output = Output {
             m: tokens,

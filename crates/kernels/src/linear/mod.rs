@@ -1,5 +1,6 @@
 //! The quantized product on CUDA: its kernels, their planner, and the launches that carry a plan out.
 
+mod ahead;
 mod bundle;
 mod decoder;
 pub(crate) mod epilogue;
@@ -23,9 +24,10 @@ pub(crate) mod stage;
 mod streaming;
 mod tiled;
 
+pub use ahead::Ahead;
 pub use bundle::Bundle;
 pub use exact::ExactKernel;
-pub use fusion::{Ahead, Fusion, Gate, Stretch};
+pub use fusion::{Fusion, Gate};
 pub use gain::Gain;
 pub use grouped::{Groups, MAX_EXPERTS, Routing};
 pub use launches::{Addresses, Call};

@@ -72,6 +72,13 @@ impl Ring {
         barrier_wait(self.empty_barrier(), self.phase ^ 1);
     }
 
+    /// Whether the stage that was filled `count` stages ago has been emptied. The ring has at least as many.
+    pub fn has_emptied(&self, count: u32) -> bool {
+        let wraps = self.stage < count;
+        let stage = self.stage - count + select(wraps, self.stages, 0u32);
+        barrier_has_passed(self.barriers + stage * 16 + 8, self.phase ^ u32::cast_from(wraps))
+    }
+
     pub fn advance(&mut self) {
         self.stage += 1;
         if self.stage == self.stages {

@@ -198,14 +198,14 @@ fn take_role(
 #[cube]
 fn fetch_weights(shared: u32, ring: &Ring, product: &Product, share: &Share, #[comptime] kernel: StreamingKernel) {
     let (tile, stage) = comptime![(kernel.tile, kernel.tile.weight_stage(kernel.decoder.layout))];
-    let mut fetcher = Fetcher::new(ring, shared + comptime![tile.codebook_start()]);
+    let mut fetcher = Fetcher::new(ring, shared + comptime![tile.codebook_start()], true);
     for first_strip in range_stepped(share.first_strip, share.end_strip, comptime![tile.strips()]) {
         let strips = remaining(first_strip, share.end_strip, comptime![tile.strips()]);
         for chunk in range_stepped(share.first_chunk, product.chunks, comptime![tile.slices()]) {
             fetcher.fetch(product, first_strip, strips, chunk, stage);
         }
     }
-    product.ahead.prefetch();
+    fetcher.look_ahead(product);
 }
 
 #[cube]

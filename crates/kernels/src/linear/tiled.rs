@@ -276,14 +276,14 @@ pub fn tiled(product: &Product, shared: u32, #[comptime] kernel: TiledKernel) {
 #[cube]
 fn fetch_weights(ring: &Ring, codebook: u32, product: &Product, schedule: &Schedule, #[comptime] kernel: TiledKernel) {
     let stage = comptime![kernel.tile.weight_stage(kernel.decoder.layout)];
-    let mut fetcher = Fetcher::new(ring, codebook);
+    let mut fetcher = Fetcher::new(ring, codebook, schedule.token_tiles == 1);
     for turn in range_stepped(schedule.first_turn, schedule.turns, schedule.turn_step) {
         let corner = schedule.corner(turn, product, kernel);
         for step in schedule.first_step..schedule.first_step + schedule.steps {
             fetcher.fetch(&corner.job.product, corner.strip, corner.strips, step * comptime![stage.chunks], stage);
         }
     }
-    product.ahead.prefetch();
+    fetcher.look_ahead(product);
 }
 
 /// Each sharer loads its part of the tokens for all. The copy engine writes zeros past M and K.

@@ -96,3 +96,50 @@ impl Planner {
         named.or(resliced).cloned().unwrap_or(estimated)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{DType, Format, Precision};
+    use kukri_kernels::{linear::Problem, packed::Layout};
+
+    const GPU: &Gpu = &Gpu::H100;
+
+    fn question(m: u32) -> Question {
+        let (layout, x, precision) = (Layout::new(Format::Q4_K), DType::F32, Precision::Fast);
+        Question::Single(Problem {
+            layout,
+            even_scales: true,
+            x,
+            m,
+            n: 4096,
+            k: 4096,
+            precision,
+            gated: false,
+            among_others: true,
+        })
+    }
+
+    fn slicing(planner: &Planner, m: u32) -> Slicing {
+        planner.answer(question(m), GPU)[0].slicing()
+    }
+
+    #[test]
+    fn a_measured_slicing_serves_every_small_batch() {
+        let plain = Planner::default();
+        let other = question(1).slicings(GPU).into_iter().find(|&it| it != slicing(&plain, 1)).unwrap();
+        // A plan that was measured for the old slicing gives way.
+        let stale = Choice::Answer(plain.answer(question(4), GPU));
+        let tuned = plain.with(&question(4), &stale).with(&question(9), &Choice::Slicing(other));
+        assert!((1..=16).all(|m| slicing(&tuned, m) == other));
+    }
+
+    #[test]
+    fn a_measured_plan_is_used_if_it_is_valid() {
+        let (plain, options) = (Planner::default(), question(100).options(None, GPU));
+        let measured = options.last().unwrap();
+        assert_eq!(plain.with(&question(100), &Choice::Answer(measured.clone())).answer(question(100), GPU), *measured);
+        let foreign = plain.with(&question(1), &Choice::Answer(measured.clone()));
+        assert_eq!(foreign.answer(question(1), GPU), plain.answer(question(1), GPU));
+    }
+}

@@ -6,7 +6,7 @@ use super::weights::Packed;
 use crate::backend::{LinearOperands, Storage};
 use crate::step::Step;
 use crate::{Activation, Precision, Result};
-use kukri_kernels::linear::{Addresses, Ahead, Bundle, Call, Fusion, Gate, MAX_EXPERTS, Prologue, Stretch};
+use kukri_kernels::linear::{Addresses, Ahead, Bundle, Call, Fusion, Gate, Gpu, MAX_EXPERTS, Prologue};
 use kukri_ops::LinearOp;
 
 /// Products of the same tokens. The step's inputs are [`Products::OTHER`], [`Products::UP`], and then those of each
@@ -20,8 +20,8 @@ pub(crate) struct Products {
     pub other_byte: usize,
     /// See [`Gate`]. There is then one member.
     pub gate: Option<Activation>,
-    /// The weights of the next products, and how many of their bytes to send to L2.
-    pub ahead: (Vec<Storage>, usize),
+    /// The weights of the next products.
+    pub ahead: Vec<Storage>,
 }
 
 impl Products {
@@ -49,17 +49,20 @@ impl Products {
             Gate { activation, up: up.tiles.address, gain: up.gain }
         });
         let (prologue, epsilon) = (self.prologue, self.epsilon);
-        Fusion { prologue, other: other + self.other_byte as u64, epsilon, gate, ahead: Ahead::default() }
+        Fusion {
+            prologue,
+            other: other + self.other_byte as u64,
+            epsilon,
+            gate,
+            ahead: Ahead::default(),
+            among_others: true,
+        }
     }
 
-    /// The same share of each weight, whose first bytes are its first columns.
-    fn ahead(&self) -> Ahead {
-        let (tiles, bytes) = (self.ahead.0.iter().map(|weight| &weight.get::<Packed>().tiles), self.ahead.1);
-        let all: usize = tiles.clone().map(|tiles| tiles.bytes).sum();
-        let share = |tiles: &Buffer| (tiles.bytes * bytes.min(all) / all / 16 * 16) as u32;
-        let mut stretches = tiles.map(|tiles| Stretch { address: tiles.address, bytes: share(tiles) });
-        let [first, second, third] = std::array::from_fn(|_| stretches.next().unwrap_or_default());
-        Ahead { first, second, third }
+    fn ahead(&self, gpu: &Gpu) -> Ahead {
+        let weights = self.ahead.iter().map(Storage::get::<Packed>);
+        let chunks = weights.clone().map(Packed::chunks).max().unwrap_or(1);
+        Ahead::new(&Vec::from_iter(weights.map(|it| (it.tiles.address, it.tiles.bytes as u64))), chunks, gpu)
     }
 }
 
@@ -86,7 +89,8 @@ impl Cuda {
         let joint = Bundle(&calls).question().map(|question| self.answer(question)).transpose()?;
         let joint = joint.filter(|plans| !plans.is_empty());
         let last_launch = if joint.is_some() { 0 } else { calls.len() - 1 };
-        calls[last_launch..].iter_mut().for_each(|call| call.fusion.ahead = products.ahead());
+        let ahead = products.ahead(&context.gpu(self.kernels)?);
+        calls[last_launch..].iter_mut().for_each(|call| call.fusion.ahead = ahead);
 
         let apart = || calls.iter().zip(&handles).map(|(call, handle)| handle.plan(call)).collect();
         let (bundle, is_joint, plans) = (Bundle(&calls), joint.is_some(), joint.map_or_else(apart, Ok)?);
@@ -95,7 +99,7 @@ impl Cuda {
             false => bundle.launches(&plans, scratch),
         };
         launches(0).iter().try_for_each(|launch| context.function(&launch.kernel).map(drop))?;
-        self.queue.submit(step.operands().chain(&products.ahead.0), bundle.scratch_bytes(&plans), |stream, scratch| {
+        self.queue.submit(step.operands().chain(&products.ahead), bundle.scratch_bytes(&plans), |stream, scratch| {
             // SAFETY: the views lie within their buffers, each plan is the planner's own, and none takes buffers.
             let launch = |launch| unsafe { context.launch(launch, &[], stream, self.dependent) };
             launches(scratch).iter().try_for_each(launch)

@@ -4,7 +4,7 @@ use super::memory::{Buffer, Stream};
 use crate::cpu::zeroed;
 use crate::{DeviceId, Format, Matrix, Result};
 use kukri_kernels::linear::Gain;
-use kukri_kernels::packed::{self, Layout, STRIP};
+use kukri_kernels::packed::{self, CHUNK, Layout, STRIP};
 use kukri_ops::WeightView;
 use std::collections::{HashMap, hash_map::Entry};
 use std::ops::Range;
@@ -81,6 +81,10 @@ impl Packed {
         fill(&packed, reach.address)?;
         reach.read(0, bytemuck::cast_slice_mut(&mut words), stream)?;
         Ok(Packed { gain: Gain::packed(words), ..packed })
+    }
+
+    pub fn chunks(&self) -> u64 {
+        self.view.columns().div_ceil(CHUNK as usize) as u64
     }
 
     pub fn unpack(&self, stream: &Arc<Stream>) -> Result<Vec<u8>> {

@@ -36,6 +36,7 @@ fn product(format: Format, m: u32, gpu: &Gpu) -> Vec<Kernel> {
         k: 14336,
         precision: Precision::Fast,
         gated: false,
+        among_others: false,
     };
     let op = Call::plain(&problem, DType::F32).op;
     let weight = WeightView::contiguous(format, &op.weight.shape()).expect("the shape suits the format");

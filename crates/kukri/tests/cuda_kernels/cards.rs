@@ -35,7 +35,7 @@ pub fn uses() -> Vec<(Architecture, String, Vec<Kernel>)> {
     let mut uses: Vec<_> = calls.into_iter().map(planned).collect();
     for (index, gpu) in CARDS.iter().enumerate() {
         let others = crate::blocks::uses(gpu).into_iter().chain(crate::quantize::uses().into_iter().step_by(5));
-        let others = others.chain(crate::attention::uses(gpu));
+        let others = others.chain(crate::attention::uses(gpu)).chain(crate::fused::uses(gpu, &[1, 100]));
         let ceilings = ("ceiling".to_owned(), vec![Kernel::ReadCeiling, Kernel::MultiplyCeiling]);
         let own = others.skip(index).step_by(CARDS.len()).chain([ceilings]);
         uses.extend(own.map(|(name, kernels)| (gpu.architecture, name, kernels)));

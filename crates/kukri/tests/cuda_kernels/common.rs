@@ -23,6 +23,7 @@ const UNTUNED_TOKENS: [u32; 4] = [3, 17, 100, 777];
 pub fn uses() -> Vec<(String, Vec<Kernel>)> {
     let mut uses = vec![("ceiling".to_owned(), vec![Kernel::ReadCeiling, Kernel::MultiplyCeiling])];
     uses.extend(crate::blocks::uses(&Gpu::H100));
+    uses.extend(crate::fused::uses(&Gpu::H100, &[1, 8, 16, 64, 256, 512, 4096]));
     uses.extend(crate::quantize::uses());
     uses.extend(crate::layers::uses());
     uses.extend(crate::blas::uses().expect("the operands agree"));
@@ -40,7 +41,17 @@ pub fn name(call: &Call) -> String {
 
 pub fn plain(format: Format, dtype: DType, (n, k): (u32, u32), m: u32, precision: Precision) -> Call {
     Call::plain(
-        &Problem { layout: Layout::new(format), even_scales: true, x: dtype, m, n, k, precision, gated: false },
+        &Problem {
+            layout: Layout::new(format),
+            even_scales: true,
+            x: dtype,
+            m,
+            n,
+            k,
+            precision,
+            gated: false,
+            among_others: false,
+        },
         dtype,
     )
 }

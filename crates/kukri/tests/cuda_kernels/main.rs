@@ -8,6 +8,7 @@ mod blocks;
 mod cache;
 mod cards;
 mod common;
+mod fused;
 mod layers;
 mod missing;
 mod quantize;

@@ -128,6 +128,7 @@ impl Case {
             k,
             precision: self.precision,
             gated: false,
+            among_others: false,
         }
     }
 

@@ -43,6 +43,7 @@ fn problem(case: Case) -> Problem {
         k,
         precision: case.precision,
         gated: false,
+        among_others: false,
     }
 }
 

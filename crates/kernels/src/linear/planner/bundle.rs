@@ -21,23 +21,29 @@ pub fn plan(members: &[Problem], gpu: &Gpu) -> Option<Vec<Plan>> {
     Some(plans.swap_remove(m as usize - 1).1)
 }
 
-/// The candidates that every member's format has for all the rows, each with the slowest format's time.
+/// The candidates that every member's format has for all the rows, each with the slowest member's time.
 pub fn options(members: &[Problem], m: u32, gpu: &Gpu) -> Vec<(f64, Vec<Plan>)> {
     let is_plain = |member: &Problem| member.layout.order() == Order::Natural && !member.gated;
     if !gpu.runs_hopper_kernels() || !(2..=MAX_MEMBERS).contains(&members.len()) || !members.iter().all(is_plain) {
         return Vec::new();
     }
     let strips: u32 = members.iter().map(Problem::strips).sum();
-    // No block spans two members, so a tile that just fits may be too narrow.
-    let sizes = [strips, strips + strips / 8].into_iter().filter_map(|strips| strips.checked_mul(STRIP));
+    // No block spans two members, and a heavier format wants fewer rows, so wider tiles than the rows need may be better.
+    let sizes =
+        [strips, strips + strips / 8, strips + strips / 3].into_iter().filter_map(|strips| strips.checked_mul(STRIP));
+    let row_parts = |plan: &Plan| plan.pipeline().map_or(1, |pipeline| pipeline.row_parts);
     let of_size = |n: u32| {
-        let wholes: Vec<_> = members.iter().map(|member| Problem { m, n, ..*member }).collect();
-        let lists: Vec<_> = wholes.iter().map(|whole| whole.candidates(gpu)).collect();
+        let lists: Vec<_> = members.iter().map(|member| Problem { m, n, ..*member }.candidates(gpu)).collect();
         let joint = |first: &Plan| {
             let like = |list: &Vec<Plan>| list.iter().copied().find(|plan| grid(plan) == grid(first));
             let plans: Vec<Plan> = lists.iter().map(like).collect::<Option<_>>()?;
-            let time = wholes.iter().zip(&plans).map(|(whole, plan)| whole.estimate(plan, gpu)).fold(0.0, f64::max);
-            Some((time, deal(members, m, &plans)?))
+            let dealt = deal(members, m, &plans)?;
+            let time = |((member, plan), own): ((&Problem, &Plan), &Plan)| {
+                // As if every block had what this member's have.
+                let n = member.strips().div_ceil(row_parts(own)) * row_parts(plan) * STRIP;
+                Problem { m, n, ..*member }.estimate(plan, gpu)
+            };
+            Some((members.iter().zip(&plans).zip(&dealt).map(time).fold(0.0, f64::max), dealt))
         };
         lists[0].iter().filter_map(joint).collect::<Vec<_>>()
     };
@@ -68,7 +74,7 @@ fn deal(members: &[Problem], m: u32, plans: &[Plan]) -> Option<Vec<Plan>> {
     }
     let mut parts: Vec<u32> = members.iter().map(|member| member.strips().div_ceil(strips)).collect();
     for _ in 0..pipeline.row_parts.checked_sub(parts.iter().sum())? {
-        let bytes = |at: &usize| members[*at].strips() * members[*at].layout.tile_bytes() / parts[*at];
+        let bytes = |at: &usize| members[*at].strips().div_ceil(parts[*at]) * members[*at].layout.tile_bytes();
         let busiest = (0..parts.len()).max_by_key(bytes)?;
         parts[busiest] += 1;
     }

@@ -81,11 +81,11 @@ impl Stages {
         if loads_ahead && fits(self.steps, least) { stages.max(self.steps as u32) } else { stages }
     }
 
-    /// A pipeline of one part and no blocks. With `staged` it leaves room for the block that stages activations.
-    fn fit(&self, occupancy: Occupancy, staged: bool, gpu: &Gpu) -> Option<Pipeline> {
+    /// A pipeline of one part and no blocks. It leaves room for the small kernels that run between two products.
+    fn fit(&self, occupancy: Occupancy, problem: &Problem, gpu: &Gpu) -> Option<Pipeline> {
         let Stages { weight_bytes, activation_bytes, .. } = *self;
-        let staging_bytes = if staged { 2 * Gpu::RESERVED_BYTES } else { 0 };
-        let shared_bytes = (gpu.shared_bytes - staging_bytes) / occupancy.resident() - Gpu::RESERVED_BYTES;
+        let spared = if problem.among_others { 6 } else { 2 * u32::from(problem.stages_apart()) } * Gpu::RESERVED_BYTES;
+        let shared_bytes = (gpu.shared_bytes - spared) / occupancy.resident() - Gpu::RESERVED_BYTES;
         let (room, loads_ahead) = (shared_bytes.checked_sub(self.fixed_bytes)?, occupancy == Occupancy::Half);
         let left = room.checked_sub(self.wanted_weight_stages(room, loads_ahead) * weight_bytes)?;
         let activation_stages =
@@ -118,7 +118,8 @@ impl Problem {
             return multistage::candidates(self, gpu).into_iter().map(Plan::Multistage).collect();
         }
         let mut plans = Vec::new();
-        for occupancy in Occupancy::ALL {
+        // After an unlike kernel, two blocks that each want a multiprocessor land together on those that it left first.
+        for occupancy in Occupancy::ALL.into_iter().filter(|&it| it != Occupancy::Half || !self.among_others) {
             for split in (1..=Gpu::MAX_CLUSTER as u32).filter(|&split| split <= 4 || split == 8) {
                 if self.m <= REPRODUCIBLE_TOKENS {
                     self.add_streaming(&mut plans, occupancy, split, gpu);
@@ -184,7 +185,7 @@ impl Problem {
             fewest_flying_stages: if occupancy == Occupancy::Half && tile.pieces > 1 { 1 } else { 2 },
             steps: u64::from(passes) * u64::from(self.chunks().div_ceil(tile.slices())),
         };
-        stages.fit(occupancy, self.stages_apart(), gpu)
+        stages.fit(occupancy, self, gpu)
     }
 
     /// The tiles that can take listed jobs of up to `tokens` rows, each with a block for all of the GPU's room.
@@ -259,7 +260,7 @@ impl Problem {
             fewest_flying_stages: 2,
             steps: turns * u64::from(self.chunks().div_ceil(tile.slices()) * parts),
         };
-        let pipeline = stages.fit(occupancy, self.stages_apart(), gpu);
+        let pipeline = stages.fit(occupancy, self, gpu);
         pipeline.filter(|pipeline| BARRIER_BYTES + tile.reduction().shared_bytes() <= pipeline.shared_bytes)
     }
 

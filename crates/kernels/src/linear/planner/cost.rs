@@ -98,6 +98,8 @@ const DECODE_INTERFERENCE: f64 = 0.24;
 const NARROW_SAVING: f64 = 0.8;
 /// The bytes of weights that one multiprocessor can take in a nanosecond.
 const MULTIPROCESSOR_RATE: f64 = 38.0;
+/// What it adds to the weights' time that blocks with different tokens each ask for them.
+const REREAD_SHARE: f64 = 0.2;
 /// One trip to L2 and back.
 const L2_TRIP: f64 = 300.0;
 /// Each value of a token that a block stages.
@@ -137,14 +139,24 @@ impl Problem {
         };
         let (work, real) = (self.work(plan), f64::from);
         let (blocks, working) = (real(pipeline.blocks), real(pipeline.occupancy.working()));
-        let (warps, pieces) = (real(work.stage_tiles / work.warp_tiles), real(work.tokens.div_ceil(PIECE_TOKENS)));
+        let busy_tiles = if let Plan::Streaming(..) = plan {
+            work.filled_tiles.next_multiple_of(work.warp_tiles * work.slices / work.split)
+        } else {
+            work.stage_tiles
+        };
+        let (warps, pieces) = (real(busy_tiles / work.warp_tiles), real(work.tokens.div_ceil(PIECE_TOKENS)));
         let (tile_bytes, in_block) = (real(self.layout.tile_bytes()), real(work.slices / work.split));
         // Where half of the multiprocessors are idle, the next product loads ahead there. That pays only if it gets far.
         let parts = if let Plan::Tiled(..) = plan { Tile::weight_parts(self.layout) } else { 1 };
         let leaves_room =
             pipeline.blocks * 2 <= gpu.multiprocessors && work.steps * parts <= 2 * pipeline.weight_stages;
-        let ahead = pipeline.occupancy == Occupancy::Half || leaves_room;
-        let mode = if ahead { Occupancy::Half } else { pipeline.occupancy } as usize;
+        let ahead = (pipeline.occupancy == Occupancy::Half || leaves_room) && !self.among_others;
+        let mode = match pipeline.occupancy {
+            _ if ahead => Occupancy::Half,
+            // Blocks take each other's places smoothly only where they are alike.
+            _ if self.among_others => Occupancy::Whole,
+            occupancy => occupancy,
+        } as usize;
 
         let weight_bytes = real(self.matrices() * self.strips()) * real(self.chunks()) * tile_bytes;
         let activation_bytes =
@@ -152,7 +164,8 @@ impl Problem {
         let l2_bytes = activation_bytes + weight_bytes * real(self.m.div_ceil(work.tokens) - 1);
         let stage_bytes = real(work.filled_tiles) * tile_bytes * working / real(parts);
         let queueing = 1.0 + costs.queueing * (2.0 * stage_bytes / 65536.0 - 1.0).max(0.0);
-        let all = (weight_bytes + costs.l2_share * l2_bytes) / costs.bytes_per_nanosecond * queueing;
+        let reread = if self.m > work.tokens { REREAD_SHARE } else { 0.0 };
+        let all = (weight_bytes * (1.0 + reread) + costs.l2_share * l2_bytes) / costs.bytes_per_nanosecond * queueing;
         let late_stages = real(work.steps) * real(parts) - if ahead { real(pipeline.weight_stages) } else { 0.0 };
         let memory = all.max(late_stages * stage_bytes / MULTIPROCESSOR_RATE) + costs.gap[mode];
 

@@ -12,7 +12,7 @@ pub use gpu::{Gpu, Kernels};
 pub use question::{Answer, Question, Slicing};
 
 use super::fragment::Decoder;
-use super::{Prologue, Staging, StreamingTile, Tile, multistage, raw};
+use super::{MAX_NORM_COLUMNS, Prologue, Staging, StreamingTile, Tile, multistage, raw};
 use crate::packed::{CHUNK, Layout, STRIP};
 use kukri_formats::DType;
 use kukri_ops::Precision;
@@ -36,6 +36,8 @@ pub struct Problem {
     pub precision: Precision,
     /// Whether there are two matrices of N rows; see [`super::Gate`].
     pub gated: bool,
+    /// Whether the kernels before and after it are unlike it, as in a model.
+    pub among_others: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,7 +104,10 @@ impl Problem {
     }
 
     pub(super) fn inline_staging(&self, tile: StreamingTile) -> Option<Staging> {
-        let staging = Staging::apart(DType::F32, DType::F16, true, Prologue::None, self.k);
+        // In a model most tokens of such a length come through a norm.
+        let has_norm = self.among_others && self.k as usize <= MAX_NORM_COLUMNS;
+        let prologue = if has_norm { Prologue::Norm(DType::F32) } else { Prologue::None };
+        let staging = Staging::apart(DType::F32, DType::F16, true, prologue, self.k);
         self.stages_inline().then(|| staging.inline(self.k, tile.warps(), tile.shape().registers))
     }
 
@@ -146,6 +151,10 @@ fn fastest(timed: &[(f64, Plan)], slicing: Option<Slicing>) -> Option<(f64, Plan
 }
 
 impl Plan {
+    fn pipeline(&self) -> Option<Pipeline> {
+        if let Plan::Streaming(_, pipeline) | Plan::Tiled(_, pipeline) = *self { Some(pipeline) } else { None }
+    }
+
     /// How many partial sums make up an output.
     fn slices(&self) -> u32 {
         match self {

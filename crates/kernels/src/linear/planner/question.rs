@@ -67,8 +67,13 @@ impl Question {
         };
         timed.retain(|(_, answer)| slicing.is_none_or(|slicing| answer[0].slicing() == slicing));
         timed.sort_by(|a, b| a.0.total_cmp(&b.0));
+        // The estimates know least about how unlike kernels overlap, so each occupancy's best comes early.
+        let occupancies: Vec<_> = timed.iter().map(|(_, answer)| answer[0].pipeline().map(|it| it.occupancy)).collect();
+        let rank = |at: usize| occupancies[..at].iter().filter(|&&it| it == occupancies[at]).count();
+        let mut ranked: Vec<_> = timed.into_iter().enumerate().collect();
+        ranked.sort_by_cached_key(|&(at, _)| rank(at));
         let apart = (matches!(self, Question::Bundle(_)) && slicing.is_none()).then(Vec::new);
-        apart.into_iter().chain(timed.into_iter().map(|(_, answer)| answer)).collect()
+        apart.into_iter().chain(ranked.into_iter().map(|(_, (_, answer))| answer)).collect()
     }
 
     /// If there are few tokens, the questions for all such counts. They must be answered with one slicing.

@@ -10,6 +10,9 @@ use kukri_ops::layer::{Expression, Kind, LayerOp, NormKind, Operand, Reduction, 
 use kukri_ops::{LinearOp, View2};
 use std::sync::Arc;
 
+/// With more tokens a product does not wait for its weights.
+const AHEAD_TOKENS: usize = 256;
+
 fn products(step: &Step) -> Option<&Products> {
     if let Op::Products(products) = &step.op { Some(products) } else { None }
 }
@@ -175,20 +178,13 @@ fn into_readers(
 /// Each product starts the next one's weights on their way, where it is known which they are.
 pub(super) fn look_ahead(program: &mut Program) {
     let places: Vec<usize> = (0..program.steps.len()).filter(|&at| products(&program.steps[at]).is_some()).collect();
-    let knob = |name| std::env::var(name).map_or(0, |v| v.parse::<usize>().unwrap() << 20);
-    for (index, pair) in places.windows(2).enumerate() {
-        let next = &program.steps[pair[1]];
-        if products(next).is_some_and(|next| next.members[0].is_plain()) {
+    for pair in places.windows(2) {
+        let [step, next] = [pair[0], pair[1]].map(|at| &program.steps[at]);
+        let [op, next_op] = [step, next].map(|step| products(step).expect("the step is products").members[0]);
+        if op.is_plain() && next_op.is_plain() && op.m() <= AHEAD_TOKENS {
             let weights = (0..next.outputs.len()).map(|member| Products::operands(next, member).weight);
             let weights = weights.chain(&next.inputs[Products::UP]).cloned().collect();
-            let bytes = if pair[1] > pair[0] + 1 {
-                knob("AHEAD_BEFORE")
-            } else if index > 0 && places[index - 1] + 1 < pair[0] {
-                knob("AHEAD_AFTER")
-            } else {
-                knob("AHEAD")
-            };
-            products_mut(&mut program.steps[pair[0]]).ahead = (weights, bytes);
+            products_mut(&mut program.steps[pair[0]]).ahead = weights;
         }
     }
 }
