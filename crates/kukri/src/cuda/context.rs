@@ -169,6 +169,10 @@ impl Context {
             for (setting, value) in settings {
                 sys::cuFuncSetAttribute(function, setting, value as i32).during("loading a kernel")?;
             }
+            if shape.cluster as usize > Gpu::MAX_CLUSTER {
+                let wide = FunctionAttribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED;
+                sys::cuFuncSetAttribute(function, wide, 1).during("loading a kernel")?;
+            }
             // Warps that trade registers would wait for ever for ones that the block never had.
             let count = FunctionAttribute::CU_FUNC_ATTRIBUTE_NUM_REGS;
             let registers = query("loading a kernel", |out| sys::cuFuncGetAttribute(out, count, function))? as u32;
