@@ -61,11 +61,11 @@ impl Sweep {
         let (gpu, mut plans) = (self.q.device().gpu()?, Vec::new());
         self.apply(&self.caches[0], |problem| {
             plans.extend(problem.tiles(&gpu).take(most).map(|tile| problem.plan_with(tile, &gpu)));
+            let (tile, splits) = (problem.tiles(&gpu).next().expect("some tile fits"), plans[0].splits);
+            let others = [splits / 2, 2 * splits].into_iter().filter(|_| splits > 1);
+            plans.extend(others.map(|splits| problem.plan_in_splits(tile, splits, &gpu)));
             plans[0]
         })?;
-        let chosen = plans[0];
-        plans.extend([chosen.splits / 2, 2 * chosen.splits].map(|splits| Plan { splits, ..chosen }));
-        plans.retain(|plan| plan.splits == chosen.splits || chosen.splits > 1);
         plans.par_iter().try_for_each(|&plan| self.apply(&self.caches[0], |_| plan))?;
         Ok(plans)
     }

@@ -19,6 +19,22 @@ pub struct Row {
     pub query: u32,
 }
 
+/// How many queries and keys an entry has, as one thread has read them. They may be out of range.
+#[derive(CubeType)]
+pub struct Lengths {
+    pub queries: u32,
+    pub keys: u32,
+}
+
+/// Which item it is.
+#[derive(CubeType)]
+pub struct Place {
+    pub entry: u32,
+    pub kv_head: u32,
+    pub row_tile: u32,
+    pub split: u32,
+}
+
 #[derive(CubeType)]
 pub struct Item {
     pub entry: u32,
@@ -34,10 +50,24 @@ pub struct Item {
 }
 
 #[cube]
-impl Item {
+impl Lengths {
+    /// Until the previous kernel has ended they are only a guess.
+    pub fn read(entry: u32, arguments: &Arguments) -> Lengths {
+        let queries = length(&arguments.query_lengths, entry, arguments.queries.value);
+        Lengths { queries, keys: length(&arguments.key_lengths, entry, arguments.keys) }
+    }
+
+    /// It is apart from the reading, so that other loads can set out in between.
+    pub fn clamped(&self, arguments: &Arguments) -> Lengths {
+        Lengths { queries: clamped(self.queries, arguments.queries.value), keys: clamped(self.keys, arguments.keys) }
+    }
+}
+
+#[cube]
+impl Place {
     /// Neighbours read the same keys, in sections that stay in L2. Later rows see more keys, so the sections run
     /// through them up and down in turn, and the last ends on the shortest.
-    pub fn numbered(index: u32, arguments: &Arguments) -> Item {
+    pub fn numbered(index: u32, arguments: &Arguments) -> Place {
         let (section, within) =
             (arguments.section_items.wide_quotient(index), arguments.section_items.wide_remainder(index));
         let (later, full, last) = (arguments.sections - 1 - section, &arguments.section, &arguments.last_section);
@@ -45,20 +75,36 @@ impl Item {
         let reader = section * full.value + within - rank * select(later > 0, full.value, last.value);
         let row_tile = select(later.is_multiple_of(2), arguments.row_tiles - 1 - rank, rank);
         let (kv_head, outer) = (arguments.kv_heads.wide_remainder(reader), arguments.kv_heads.wide_quotient(reader));
-        Item::new(
-            arguments.splits.wide_quotient(outer),
-            kv_head,
-            row_tile,
-            arguments.splits.wide_remainder(outer),
-            arguments,
-        )
+        let (entry, split) = (arguments.splits.wide_quotient(outer), arguments.splits.wide_remainder(outer));
+        Place { entry, kv_head, row_tile, split }
     }
 
-    /// A whole warp makes it together. It waits for the previous kernel only if there are lengths to read.
-    pub fn new(entry: u32, kv_head: u32, row_tile: u32, split: u32, arguments: &Arguments) -> Item {
+    /// Where a cache's rows are one tile, and its splits are neighbours.
+    pub fn among_splits(index: u32, arguments: &Arguments) -> Place {
+        let (split, cache) = (arguments.splits.wide_remainder(index), arguments.splits.wide_quotient(index));
+        let (entry, kv_head) = (arguments.kv_heads.wide_quotient(cache), arguments.kv_heads.wide_remainder(cache));
+        Place { entry, kv_head, row_tile: 0u32, split }
+    }
+
+    /// How many of the tile's rows have a place in the output.
+    pub fn rows(&self, arguments: &Arguments) -> u32 {
+        min(arguments.queries.value * arguments.group.value - self.row_tile * arguments.tile_rows, arguments.tile_rows)
+    }
+
+    /// The previous kernel has ended.
+    pub fn item(&self, arguments: &Arguments) -> Item {
+        Item::new(self, &Lengths::read(self.entry, arguments), arguments)
+    }
+}
+
+#[cube]
+impl Item {
+    /// A whole warp makes it together.
+    pub fn new(place: &Place, lengths: &Lengths, arguments: &Arguments) -> Item {
+        let (entry, kv_head, row_tile, split) = (place.entry, place.kv_head, place.row_tile, place.split);
+        let lengths = lengths.clamped(arguments);
         // What comes from a shuffle is known to be the same in all lanes, and can stay in the warp's own registers.
-        let queries = shuffle(length(&arguments.query_lengths, entry, arguments.queries.value), 0u32, 32u32);
-        let keys = shuffle(length(&arguments.key_lengths, entry, arguments.keys), 0u32, 32u32);
+        let (queries, keys) = (shuffle(lengths.queries, 0u32, 32u32), shuffle(lengths.keys, 0u32, 32u32));
         let first_query = arguments.group.wide_quotient(row_tile * arguments.tile_rows);
         let end_query = min(arguments.group.wide_quotient((row_tile + 1) * arguments.tile_rows - 1) + 1, queries);
         Item { entry, kv_head, row_tile, split, queries, keys, first_query, end_query }
@@ -69,11 +115,6 @@ impl Item {
         let packed = self.row_tile * arguments.tile_rows + index;
         let head = self.kv_head * arguments.group.value + arguments.group.wide_remainder(packed);
         Row { entry: self.entry, head, query: arguments.group.wide_quotient(packed) }
-    }
-
-    /// How many of the tile's rows have a place in the output.
-    pub fn rows(&self, arguments: &Arguments) -> u32 {
-        min(arguments.queries.value * arguments.group.value - self.row_tile * arguments.tile_rows, arguments.tile_rows)
     }
 
     /// As [`kukri_ops::AttentionOp::visible`].
@@ -124,12 +165,15 @@ fn less(a: u32, b: u32) -> u32 {
 }
 
 #[cube]
-pub fn length(lengths: &Rows, entry: u32, most: u32) -> u32 {
+fn length(lengths: &Rows, entry: u32, most: u32) -> u32 {
     let mut length = most;
     if lengths.address != 0 {
-        wait_for_previous_kernel();
-        let given = i32::reinterpret(load::<u64, u32>(lengths.at(entry, 0u32, 0u32), 4u32));
-        length = min(u32::reinterpret(max(given, 0i32)), most);
+        length = load_afresh::<u64, u32>(true, lengths.at(entry, 0u32, 0u32), 4u32);
     }
     length
+}
+
+#[cube]
+fn clamped(length: u32, most: u32) -> u32 {
+    min(u32::reinterpret(max(i32::reinterpret(length), 0i32)), most)
 }

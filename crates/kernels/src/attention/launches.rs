@@ -1,10 +1,11 @@
 //! From validated attention and its plan to launches.
 
 use super::halves::LINE_BYTES;
-use super::output::{self, RUN, partial_bytes};
+use super::merge::Combine;
+use super::output::partial_bytes;
 use super::plan::{Plan, Problem, Tile};
 use super::survey::{self, summary_bytes};
-use super::variant::{Operand, Route, Variant};
+use super::variant::{Mask, Operand, Route, Variant};
 use super::{Arguments, Kernel, Rows};
 use crate::{Launch, TensorMap};
 use kukri_formats::DType;
@@ -27,19 +28,27 @@ pub struct Addresses {
 /// Attention with at least one output, on a GPU.
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
-    pub op: AttentionOp,
-    pub addresses: Addresses,
+    op: AttentionOp,
+    addresses: Addresses,
+    pub problem: Problem,
+}
+
+/// Where a mask's summaries lie.
+struct Summaries {
+    rows: Rows,
+    /// In each row, and the logarithm of the tiles of keys that each stands for.
+    count: u32,
+    span_shift: u32,
 }
 
 impl Call {
-    pub fn problem(&self) -> Problem {
-        let (op, addresses) = (&self.op, &self.addresses);
+    pub fn new(op: AttentionOp, addresses: Addresses) -> Call {
         let variant = Variant {
             q: operand(addresses.q, op.q, op.key_size),
             k: operand(addresses.k, op.k, op.key_size),
             v: operand(addresses.v, op.v, op.value_size),
             y: Some(operand(addresses.y, op.y, op.value_size)),
-            mask: op.mask.filter(|_| op.keys > 0).map(|mask| mask.dtype()),
+            mask: op.mask.filter(|_| op.keys > 0).map(|mask| Mask { dtype: mask.dtype(), is_coarse: false }),
             sloped_distance: matches!(op.options.alibi, Some(Alibi::Distance(_))),
             sloped_mask: matches!(op.options.alibi, Some(Alibi::Mask(_))),
             capped: op.options.soft_cap.is_some(),
@@ -48,52 +57,75 @@ impl Call {
             rows.strides.iter().all(|&stride| (stride as u64) < TensorMap::MAX_STRIDE)
                 && (op.keys == 1 || rows.strides[2] > 0)
         };
-        Problem {
+        let problem = Problem {
             variant,
             caches: (op.batch * op.kv_heads) as u32,
             group: op.group() as u32,
             queries: op.queries as u32,
             keys: op.keys.min(op.reach().iter().sum::<usize>() + 1) as u32,
+            has_key_lengths: op.key_lengths.is_some(),
             mappable: op.keys > 0 && is_mappable(op.k) && is_mappable(op.v),
-        }
+        };
+        Call { op, addresses, problem }
     }
 
     /// The scratch that [`Call::launches`] needs. What it holds beforehand does not matter.
     pub fn scratch_bytes(&self, plan: &Plan) -> usize {
-        let partials = self.partials(plan, 0);
-        self.summaries(plan, self.op.batch as u64 * partials.entry_stride).1 as usize
+        let Summaries { rows, .. } = self.summaries(plan, 0);
+        (rows.address + self.op.batch as u64 * rows.entry_stride) as usize
     }
 
-    pub fn launches(&self, plan: &Plan, scratch: u64) -> Vec<Launch> {
-        let (problem, arguments, mut launches) = (self.problem(), self.arguments(plan, scratch), Vec::with_capacity(3));
-        let launch = |kernel, blocks, shared_bytes| {
-            Launch::new(crate::Kernel::Attention(kernel), blocks, shared_bytes, &arguments)
+    /// Those of [`Call::launches`], in order.
+    pub fn kernels(&self, plan: &Plan) -> impl Iterator<Item = crate::Kernel> + use<> {
+        self.steps(plan).map(crate::Kernel::Attention)
+    }
+
+    fn steps(&self, plan: &Plan) -> impl Iterator<Item = Kernel> + use<> {
+        let (variant, is_merged) = (self.problem.variant, plan.is_merged());
+        let mask = variant.mask.map(|mask| Mask { is_coarse: self.summaries(plan, 0).span_shift > 0, ..mask });
+        let own = Variant { mask, y: variant.y.filter(|_| is_merged), ..variant };
+        let main = match plan.tile {
+            Tile::Warps(tile) => Kernel::Warps(tile, own),
+            Tile::Hopper(tile) => Kernel::Hopper(tile, own),
         };
-        if let Some(dtype) = problem.variant.mask {
-            let (keys, rows) = (plan.tile.keys(), arguments.batch * self.surveyed_heads() * arguments.row_tiles);
-            let blocks = rows.saturating_mul(arguments.keys.div_ceil(keys * survey::THREADS / 32));
-            launches.push(launch(Kernel::Survey(dtype, keys), blocks, 0));
-        }
+        let survey = variant.mask.map(|mask| Kernel::Survey(mask.dtype, plan.tile.keys()));
+        let combine = variant
+            .y
+            .filter(|_| !is_merged)
+            .map(|y| Kernel::Combine(Combine::new(y, plan.splits, self.problem.rows())));
+        [survey, Some(main), combine].into_iter().flatten()
+    }
 
-        let (y, items) = (problem.variant.y, problem.caches * plan.splits * arguments.row_tiles);
-        let variant = Variant { y: y.filter(|_| plan.splits == 1), ..problem.variant };
-        let (blocks, shared_bytes) =
-            (plan.blocks.map_or(items, |most| most.min(items)), plan.tile.shared_bytes(variant));
-        launches.push(match plan.tile {
-            Tile::Warps(tile) => launch(Kernel::Warps(tile, variant), blocks, shared_bytes),
-            Tile::Hopper(tile) => {
-                let caches = [(arguments.k, variant.k), (arguments.v, variant.v)];
-                let tensor_maps =
-                    caches.map(|(rows, operand)| self.map(rows, operand, tile.keys, arguments.q.address)).into();
-                Launch { tensor_maps, ..launch(Kernel::Hopper(tile, variant), blocks, shared_bytes) }
+    pub fn launches(&self, plan: &Plan, scratch: u64) -> impl Iterator<Item = Launch> {
+        let (problem, summaries) = (&self.problem, self.summaries(plan, scratch));
+        let arguments = self.arguments(plan, scratch, &summaries);
+        self.steps(plan).map(move |kernel| {
+            let launch =
+                |blocks, shared_bytes| Launch::new(crate::Kernel::Attention(kernel), blocks, shared_bytes, &arguments);
+            match kernel {
+                Kernel::Survey(..) => {
+                    let rows = arguments.batch * self.surveyed_heads() * arguments.row_tiles;
+                    launch(rows * summaries.count.div_ceil(survey::THREADS / 32), 0)
+                }
+                Kernel::Warps(tile, variant) => {
+                    launch(arguments.items / tile.splits, tile.shared_bytes(variant).max(plan.reserved_bytes))
+                }
+                Kernel::Hopper(tile, variant) => {
+                    let map = |(rows, operand)| self.map(rows, operand, tile.keys, arguments.q.address);
+                    let tensor_maps = [(arguments.k, variant.k), (arguments.v, variant.v)].map(map).into();
+                    Launch {
+                        tensor_maps,
+                        ..launch(
+                            plan.blocks.map_or(arguments.items, |most| most.min(arguments.items)),
+                            tile.shared_bytes(variant),
+                        )
+                    }
+                }
+                Kernel::Combine(Combine { merge, warps, .. }) => {
+                    launch((problem.rows() * merge.parts()).div_ceil(warps), 0)
+                }
             }
-        });
-
-        if let Some(y) = y.filter(|_| plan.splits > 1) {
-            let threads = problem.caches * problem.group * problem.queries * (y.size / RUN);
-            launches.push(launch(Kernel::Combine(y), threads.div_ceil(output::THREADS), 0));
-        }
-        launches
+        })
     }
 
     /// A cache that is decoded reads no map, but the kernel still takes one: of one line at an aligned `spare` address.
@@ -113,7 +145,7 @@ impl Call {
     }
 
     fn partials(&self, plan: &Plan, address: u64) -> Rows {
-        let step = if plan.splits > 1 { partial_bytes(self.op.value_size as u32).into() } else { 0 };
+        let step = if plan.is_merged() { 0 } else { partial_bytes(self.op.value_size as u32).into() };
         let row_stride = step * u64::from(plan.splits);
         let head_stride = row_stride * self.op.queries as u64;
         Rows { address, entry_stride: head_stride * self.op.heads as u64, head_stride, row_stride, step }
@@ -123,18 +155,26 @@ impl Call {
         if self.op.mask.is_some_and(|mask| mask.strides[1] > 0) { self.op.kv_heads as u32 } else { 1 }
     }
 
-    /// Where the mask's summaries lie from `address` on, and where they end.
-    fn summaries(&self, plan: &Plan, address: u64) -> (Rows, u64) {
-        let (keys, heads) = (plan.tile.keys(), u64::from(self.surveyed_heads()));
+    /// They follow the partial results.
+    fn summaries(&self, plan: &Plan, scratch: u64) -> Summaries {
+        let (keys, heads, batch) = (plan.tile.keys(), u64::from(self.surveyed_heads()), self.op.batch as u64);
+        let (tiles, row_tiles) = ((self.op.keys as u32).div_ceil(keys), u64::from(self.problem.row_tiles(plan.tile)));
         let step = if self.op.mask.is_some() { summary_bytes(keys).into() } else { 0 };
-        let row_stride = step * (self.op.keys as u64).div_ceil(keys.into());
-        let head_bytes = row_stride * u64::from(self.problem().row_tiles(plan.tile));
+        let most = u64::from(plan.summary_bytes) / (batch * heads * row_tiles * step).max(1);
+        let span = tiles.div_ceil(most.max(1) as u32).next_power_of_two();
+        let count = tiles.div_ceil(span);
+        let (address, row_stride) = (scratch + batch * self.partials(plan, 0).entry_stride, step * u64::from(count));
+        let head_bytes = row_stride * row_tiles;
         let (entry_stride, head_stride) = (head_bytes * heads, if heads > 1 { head_bytes } else { 0 });
-        (Rows { address, entry_stride, head_stride, row_stride, step }, address + entry_stride * self.op.batch as u64)
+        Summaries {
+            rows: Rows { address, entry_stride, head_stride, row_stride, step },
+            count,
+            span_shift: span.ilog2(),
+        }
     }
 
-    fn arguments(&self, plan: &Plan, scratch: u64) -> Arguments {
-        let (op, addresses, problem) = (&self.op, &self.addresses, self.problem());
+    fn arguments(&self, plan: &Plan, scratch: u64, summaries: &Summaries) -> Arguments {
+        let (op, addresses, problem) = (&self.op, &self.addresses, &self.problem);
         let optional = |buffer, rows: Option<_>| rows.map(|rows| placed(buffer, rows)).unwrap_or_default();
         let ([before, after], partials) = (op.reach().map(|keys| keys as u32), self.partials(plan, scratch));
         let (scale, cap) = (op.scale() / problem.variant.k.gain(), op.options.soft_cap);
@@ -149,7 +189,7 @@ impl Call {
             sinks: optional(addresses.sinks, op.sinks),
             key_lengths: optional(addresses.key_lengths, op.key_lengths),
             query_lengths: optional(addresses.query_lengths, op.query_lengths),
-            summaries: self.summaries(plan, scratch + op.batch as u64 * partials.entry_stride).0,
+            summaries: summaries.rows,
             partials,
             sink_type: sink_type.unwrap_or(0) as u32,
             batch: op.batch as u32,
@@ -165,7 +205,10 @@ impl Call {
             value_factor: problem.variant.v.gain().recip(),
             whole_heads: 1 << op.heads.ilog2(),
             slope_step: op.options.alibi.map_or(0.0, |alibi| alibi.slope_step(op.heads) as f32),
+            items: readers * row_tiles,
             tile_rows: plan.tile.rows(),
+            prefetched_tiles: plan.prefetched_tiles,
+            span_shift: summaries.span_shift,
             row_tiles,
             splits: plan.splits.into(),
             walks: (plan.splits * plan.tile.teams()).into(),

@@ -2,14 +2,18 @@
 //!
 //! A *row* is one query of one head. The heads that share a KV head are packed together, query by query, so that one
 //! tile of keys serves them all. An `item` is a tile of rows and one split of the keys, and `walk` visits the tiles of
-//! keys that it can see. `halves` and `blocks` bring any cache into shared memory as 16-bit floats, which is all that
-//! the main loops in `warps` and `hopper` know of it. They share `softmax` and `output`.
+//! keys that it can see. `halves`, `convert` and `blocks` bring any cache to the tensor cores as 16-bit floats, which is all
+//! that the main loops in `warps` and `hopper` know of it. They share `softmax`, `output` and `merge`.
 
+mod block;
 mod blocks;
+mod convert;
+mod few;
 mod halves;
 mod hopper;
 mod item;
 mod launches;
+mod merge;
 mod output;
 mod plan;
 mod softmax;
@@ -20,8 +24,9 @@ mod warps;
 
 pub use hopper::HopperTile;
 pub use launches::{Addresses, Call};
+pub use merge::Combine;
 pub use plan::{Plan, Problem, Tile};
-pub use variant::{Operand, Variant};
+pub use variant::{Mask, Operand, Variant};
 pub use warps::WarpTile;
 
 use crate::Shape;
@@ -36,8 +41,7 @@ pub enum Kernel {
     Survey(DType, u32),
     Warps(WarpTile, Variant),
     Hopper(HopperTile, Variant),
-    /// Of that many values in a row.
-    Combine(Operand),
+    Combine(Combine),
 }
 
 impl Kernel {
@@ -46,7 +50,7 @@ impl Kernel {
             Kernel::Survey(..) => Shape::new("kukri_survey", survey::THREADS, 4),
             Kernel::Warps(tile, _) => tile.shape(),
             Kernel::Hopper(..) => HopperTile::shape(),
-            Kernel::Combine(_) => Shape::new("kukri_combine_splits", output::THREADS, 4),
+            Kernel::Combine(kernel) => kernel.shape(),
         }
     }
 
@@ -60,7 +64,7 @@ impl Kernel {
             Kernel::Survey(dtype, keys) => survey::survey::expand(scope, &arguments, dtype, keys),
             Kernel::Warps(tile, variant) => warps::attend::expand(scope, &arguments, tile, variant),
             Kernel::Hopper(tile, variant) => hopper::attend::expand(scope, &arguments, tile, variant),
-            Kernel::Combine(y) => output::combine::expand(scope, &arguments, y),
+            Kernel::Combine(kernel) => merge::combine::expand(scope, &arguments, kernel),
         }
     }
 }
@@ -114,7 +118,11 @@ arguments! {
         pub whole_heads: u32,
         pub slope_step: f32,
         // These are the plan's; see `Plan`.
+        pub items: u32,
         pub tile_rows: u32,
+        pub prefetched_tiles: u32,
+        /// The logarithm of the tiles of keys that share a summary.
+        pub span_shift: u32,
         pub row_tiles: u32,
         pub splits: Divisor,
         /// The splits of all of a block's teams.

@@ -1,10 +1,11 @@
-//! From a row's sums to its output, directly or through partial results that are merged in a fixed order.
+//! From a row's sums to its output, directly or through partial results.
 //!
 //! A partial result is the weighted sums of the values, then the base and the total of the weights.
 
 use super::Arguments;
-use super::item::{Row, length};
-use super::softmax::{LOWEST_BASE, PIECE};
+use super::block::BLOCK;
+use super::item::Row;
+use super::softmax::PIECE;
 use super::variant::Operand;
 use crate::Target;
 use crate::linear::epilogue::store_pair;
@@ -14,13 +15,7 @@ use cubecl::prelude::*;
 use kukri_formats::DType;
 use std::f32::consts::LOG2_E;
 
-/// In a block that combines splits. Each thread takes [`RUN`] values of a row.
-pub const THREADS: u32 = 128;
-pub const RUN: u32 = 4;
-/// Splits that are on their way together.
-const BATCH: u32 = 16;
-
-/// The padding sends the rows of a piece to different banks.
+/// The base and the total fill a sector, which also sends the rows of a piece to different banks.
 pub fn partial_bytes(size: u32) -> u32 {
     4 * (size + 8)
 }
@@ -42,7 +37,7 @@ impl<A: Int> Destination<A> {
         Destination::<A> { address, step, exists, factor, y }
     }
 
-    /// One of the threads that share the row `leads`.
+    /// One quad of those that share the row `leads`. A sector that is written in part would be read from DRAM.
     pub fn partial(
         address: A,
         exists: bool,
@@ -54,7 +49,12 @@ impl<A: Int> Destination<A> {
         let mut tail = U32x2::empty();
         tail.insert(0usize, u32::reinterpret(base));
         tail.insert(1usize, u32::reinterpret(total));
-        store_if::<A, U32x2>(exists && leads, address + A::cast_from(comptime![4 * size]), tail, 8u32);
+        store_if::<A, U32x2>(
+            exists && leads,
+            address + A::cast_from(comptime![4 * size] + lane_index() % 4 * 8),
+            tail,
+            8u32,
+        );
         let y = comptime![Operand { format: kukri_formats::Format::Dense(DType::F32), size, aligned: true }];
         Destination::<A>::new(address, A::cast_from(4u32), exists, 1f32, y)
     }
@@ -66,6 +66,28 @@ impl<A: Int> Destination<A> {
         let (address, exists) =
             (self.address + A::cast_from(column) * step, self.exists && column < comptime![self.y.size]);
         store_pair::<A>(first * self.factor, second * self.factor, exists, exists, address, step, dtype, aligned);
+    }
+
+    /// The same for two values or four.
+    pub fn store_run(&self, column: u32, values: &Array<f32>, #[comptime] count: usize) {
+        if comptime![count == 4 && self.y.aligned && self.y.dense() == Some(DType::F32)] {
+            let mut run = F32x4::empty();
+            #[unroll]
+            for index in 0..count {
+                run.insert(index, values[index] * self.factor);
+            }
+            let exists = self.exists && column < comptime![self.y.size];
+            store_if::<A, F32x4>(exists, self.address + A::cast_from(column * 4), run, 16u32);
+        } else {
+            #[unroll]
+            for pair in 0..comptime![count / 2] {
+                self.store(
+                    column + comptime![2 * pair as u32],
+                    values[comptime![2 * pair]],
+                    values[comptime![2 * pair + 1]],
+                );
+            }
+        }
     }
 }
 
@@ -108,89 +130,28 @@ fn sink_weight(head: u32, base: f32, arguments: &Arguments) -> f32 {
 }
 
 /// Writes one of a lane's two rows of a strip, from its pieces for the columns from `first_column` on.
+///
+/// `by_blocks`, each lane of a quad has a block's columns, and two pieces have four of them in turn.
 #[cube]
-pub fn store_row<A: Int>(to: &Destination<A>, pieces: &Sequence<F32x4>, first_column: u32, #[comptime] row: usize) {
+pub fn store_row<A: Int>(
+    to: &Destination<A>,
+    pieces: &Sequence<F32x4>,
+    first_column: u32,
+    #[comptime] row: usize,
+    #[comptime] by_blocks: bool,
+) {
     #[unroll]
     for index in 0..pieces.len() {
-        let (piece, column) = (pieces[index], first_column + lane_index() % 4 * 2 + comptime![index as u32 * PIECE]);
-        to.store(column, piece.extract(comptime![row % 2 * 2]), piece.extract(comptime![row % 2 * 2 + 1]));
-    }
-}
-
-/// Merges one run of a row's `count` partial results, which lie `stride` apart from `first` on, and writes it.
-#[cube]
-pub fn merge<A: Int>(
-    first: A,
-    stride: A,
-    count: u32,
-    column: u32,
-    row: &Row,
-    split: u32,
-    queries: u32,
-    arguments: &Arguments,
-    #[comptime] batch: u32,
-    #[comptime] size: u32,
-    #[comptime] y: Option<Operand>,
-) {
-    let mut sums = F32x4::new(0f32);
-    let mut base = LOWEST_BASE.runtime();
-    let mut total = 0f32;
-    for done in range_stepped(0u32, count, batch) {
-        let (mut runs, mut tails) = (Sequence::<F32x4>::new(), Sequence::<F32x2>::new());
-        #[unroll]
-        for index in 0..batch {
-            let partial = first + A::cast_from(min(done + index, count - 1)) * stride;
-            runs.push(load::<A, F32x4>(partial + A::cast_from(column * 4), 16u32));
-            tails.push(load::<A, F32x2>(partial + A::cast_from(comptime![4 * size]), 8u32));
+        if comptime![by_blocks] {
+            let column = first_column
+                + lane_index() % 4 * BLOCK
+                + comptime![index as u32 / 16 * 4 * BLOCK + index as u32 % 16 * 2];
+            let (first, place) = comptime![(index / 2 * 2, row % 2 * 2 + index % 2)];
+            to.store(column, pieces[first].extract(place), pieces[comptime![first + 1]].extract(place));
+        } else {
+            let (piece, column) =
+                (pieces[index], first_column + lane_index() % 4 * 2 + comptime![index as u32 * PIECE]);
+            to.store(column, piece.extract(comptime![row % 2 * 2]), piece.extract(comptime![row % 2 * 2 + 1]));
         }
-        let mut largest = base;
-        #[unroll]
-        for index in 0..comptime![batch as usize] {
-            largest = max(largest, tails[index].extract(0usize));
-        }
-        let correction = exponential(base - largest);
-        sums *= F32x4::new(correction);
-        total *= correction;
-        base = largest;
-        #[unroll]
-        for index in 0..comptime![batch as usize] {
-            let share = exponential(tails[index].extract(0usize) - base);
-            let weight = select(done + comptime![index as u32] < count, share, 0f32);
-            sums += runs[index] * F32x4::new(weight);
-            total += tails[index].extract(1usize) * weight;
-        }
-    }
-    let to = destination(row, split, queries, column == 0, base, total, arguments, size, y);
-    to.store(column, sums.extract(0usize), sums.extract(1usize));
-    to.store(column + 2, sums.extract(2usize), sums.extract(3usize));
-}
-
-/// Merges the splits of every row.
-#[cube]
-pub fn combine(arguments: &Arguments, #[comptime] y: Operand) {
-    launch_dependents();
-    let (runs, thread) = (comptime![y.size / RUN], CUBE_POS_X * THREADS + UNIT_POS);
-    let (query, outer) =
-        (arguments.queries.wide_remainder(thread / runs), arguments.queries.wide_quotient(thread / runs));
-    let entry = arguments.kv_heads.wide_quotient(arguments.group.wide_quotient(outer));
-    let row = Row { entry, head: outer - entry * arguments.kv_heads.value * arguments.group.value, query };
-    if row.entry < arguments.batch {
-        let (queries, partials) =
-            (length(&arguments.query_lengths, entry, arguments.queries.value), &arguments.partials);
-        let (first, column) = (row.within(partials), thread % runs * RUN);
-        wait_for_previous_kernel();
-        merge::<u64>(
-            first,
-            partials.step,
-            arguments.splits.value,
-            column,
-            &row,
-            0u32,
-            queries,
-            arguments,
-            BATCH,
-            comptime![y.size],
-            comptime![Some(y)],
-        );
     }
 }

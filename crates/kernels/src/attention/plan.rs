@@ -4,14 +4,10 @@ use super::variant::{Route, Variant};
 use super::{HopperTile, WarpTile};
 use crate::linear::{Gpu, REPRODUCIBLE_TOKENS};
 
-/// The cache on its way to a multiprocessor that keeps DRAM busy.
-const FLYING_BYTES: u32 = 64 << 10;
-const TEAM_WARPS: u32 = 4;
-const MAX_STAGES: u32 = 4;
-/// The values in a team's tile of keys and values, for a few queries. Larger tiles would share a short context worse.
-const TEAM_TILE_VALUES: u32 = 8192;
-/// Splits are added until the waves of blocks are this full.
-const FULL_WAVES: f64 = 0.85;
+/// What all blocks ask L2 for while the previous kernel ends.
+const PREFETCHED_BYTES: u32 = 8 << 20;
+/// A mask's summaries become coarser rather than outgrow this, which holds those of 40,000 queries and keys.
+const SUMMARY_BYTES: u32 = 8 << 20;
 /// A shorter split of a prompt's keys costs more to merge than it saves.
 const MIN_SPLIT_TILES: u32 = 4;
 
@@ -25,6 +21,8 @@ pub struct Problem {
     pub queries: u32,
     /// The most keys that one query can see.
     pub keys: u32,
+    /// Whether it may see far fewer, which only the device knows.
+    pub has_key_lengths: bool,
     /// Whether tensor maps can describe the caches.
     pub mappable: bool,
 }
@@ -44,6 +42,19 @@ pub struct Plan {
     pub section: u32,
     /// Persistent blocks, or none where each item has its own.
     pub blocks: Option<u32>,
+    /// The least shared memory that a block takes, to keep others off its multiprocessor.
+    pub reserved_bytes: u32,
+    /// The tiles that each team asks L2 for, before the previous kernel has ended.
+    pub prefetched_tiles: u32,
+    /// The room for a mask's summaries. Each tile of rows has one in any case.
+    pub summary_bytes: u32,
+}
+
+impl Plan {
+    /// Whether the main kernel writes the output.
+    pub(super) fn is_merged(&self) -> bool {
+        self.splits == 1 || matches!(self.tile, Tile::Warps(tile) if tile.cluster > 1)
+    }
 }
 
 impl Tile {
@@ -74,22 +85,45 @@ impl Tile {
 }
 
 impl Problem {
-    /// Up to 16 queries, the tile and the splits depend on neither the queries nor the keys.
+    /// Up to 16 queries, the order of the sums depends on neither the queries nor the keys.
     pub fn plan(&self, gpu: &Gpu) -> Plan {
         let tile = self.tiles(gpu).next().expect("the smallest tile fits every head and format");
         self.plan_with(tile, gpu)
     }
 
+    /// `tile` is one of [`Problem::tiles`].
     pub fn plan_with(&self, tile: Tile, gpu: &Gpu) -> Plan {
         let splits = if self.is_few() {
-            splits_that_fill(self.caches * self.group.div_ceil(tile.rows()), gpu)
+            self.splits_of_few(tile, gpu)
         } else {
             let most = (self.keys / (MIN_SPLIT_TILES * tile.keys())).max(1);
             (gpu.multiprocessors / (self.caches * self.row_tiles(tile))).clamp(1, most)
         };
+        self.plan_in_splits(tile, splits, gpu)
+    }
+
+    pub fn plan_in_splits(&self, tile: Tile, splits: u32, gpu: &Gpu) -> Plan {
+        let tile = match tile {
+            Tile::Warps(tile) if self.is_few() => Tile::Warps(self.arranged(tile, splits, gpu)),
+            _ => tile,
+        };
         let split_bytes = u64::from(self.keys.div_ceil(splits).max(1)) * u64::from(self.key_bytes());
         let section = (u64::from(gpu.staying_bytes()) / split_bytes).clamp(1, (self.caches * splits).into()) as u32;
-        Plan { tile, splits, section, blocks: matches!(tile, Tile::Hopper(_)).then_some(gpu.multiprocessors) }
+        let round_bytes = u64::from(self.caches * splits) * u64::from(tile.teams() * tile.keys() * self.key_bytes());
+        // Asking for a row takes about as long whatever its size, and decoding leaves DRAM time to catch up.
+        let most_prefetched = if self.variant.takes(Route::Decoded) { 1 } else { u64::MAX };
+        let prefetched_tiles = (u64::from(PREFETCHED_BYTES) / round_bytes).min(most_prefetched) as u32;
+        // Blocks that start while another kernel ends would otherwise crowd the multiprocessors that it leaves first.
+        let is_alone = self.is_few() && self.is_long(gpu) && self.caches * splits <= gpu.multiprocessors;
+        Plan {
+            tile,
+            splits,
+            section,
+            blocks: matches!(tile, Tile::Hopper(_)).then_some(gpu.multiprocessors),
+            reserved_bytes: if is_alone { gpu.shared_bytes / 2 } else { 0 },
+            prefetched_tiles: if self.is_few() { prefetched_tiles } else { 0 },
+            summary_bytes: SUMMARY_BYTES,
+        }
     }
 
     /// The tiles that fit the registers and shared memory, the most promising first.
@@ -105,12 +139,16 @@ impl Problem {
         (self.group * self.queries).div_ceil(tile.rows())
     }
 
+    pub(super) fn rows(&self) -> u32 {
+        self.caches * self.group * self.queries
+    }
+
     fn is_few(&self) -> bool {
         self.queries <= REPRODUCIBLE_TOKENS
     }
 
     /// Of one key and its value.
-    fn key_bytes(&self) -> u32 {
+    pub(super) fn key_bytes(&self) -> u32 {
         self.variant.k.row_bytes() + self.variant.v.row_bytes()
     }
 
@@ -119,47 +157,21 @@ impl Problem {
     }
 
     fn hopper_tiles(&self) -> Vec<HopperTile> {
-        let tiles = [128, 96, 64, 32].into_iter().flat_map(|keys| [2, 3].map(|stages| HopperTile { keys, stages }));
+        let tiles = [128, 96, 80, 64, 32].into_iter().flat_map(|keys| [2, 3].map(|stages| HopperTile { keys, stages }));
         tiles.filter(|tile| tile.has_registers(self.variant)).collect()
-    }
-
-    /// Many warps come first, since decoding needs them, and then many rows.
-    fn team_tiles(&self, gpu: &Gpu) -> Vec<WarpTile> {
-        let (size, mut tiles) = (self.variant.k.size + self.variant.v.size, Vec::new());
-        // Four teams leave a thread 128 registers, too few before Hopper and for decoding large heads.
-        let is_tight = gpu.architecture.major < 9 || (self.variant.takes(Route::Decoded) && size > 256);
-        for teams in [4, 2, 1].into_iter().skip(is_tight.into()) {
-            for value_warps in [1, 2, 4] {
-                for keys in [64, 32, 16].into_iter().filter(|&keys| keys == 16 || keys * size <= TEAM_TILE_VALUES) {
-                    let most = (1 + FLYING_BYTES.div_ceil(teams * keys * self.key_bytes())).min(MAX_STAGES);
-                    let row_warps = TEAM_WARPS / value_warps;
-                    let tile = |stages| WarpTile { keys, teams, row_warps, strips: 1, value_warps, stages };
-                    tiles.extend((2..=most).rev().map(tile));
-                }
-            }
-        }
-        tiles
     }
 
     /// Two strips halve a warp's reads of shared memory, which GeForce cards' slower tensor cores do not need.
     fn prompt_tiles(&self, gpu: &Gpu) -> Vec<WarpTile> {
         let is_long =
             u64::from(self.caches) * u64::from(self.group * self.queries) >= 512 * u64::from(gpu.multiprocessors);
-        let paired = (is_long && !gpu.architecture.prefers_int8()).then_some((8, 2, 1));
+        // Blackwell's assembler finds no registers for them beside a mask.
+        let spills = gpu.architecture.major > 9 && self.variant.mask.is_some();
+        let paired = (is_long && !spills && !gpu.architecture.prefers_int8()).then_some((8, 2, 1));
         let shapes = paired.into_iter().chain([(8, 1, 1), (4, 1, 2), (2, 1, 4), (1, 1, 4)]);
         let tiles = shapes.flat_map(|(row_warps, strips, value_warps)| {
-            [64, 32, 16].map(|keys| WarpTile { keys, teams: 1, row_warps, strips, value_warps, stages: 2 })
+            [64, 32, 16].map(|keys| WarpTile { keys, row_warps, strips, value_warps, ..WarpTile::PLAIN })
         });
         tiles.filter(|tile| tile.strips == 1 || tile.keys > 16).collect()
     }
-}
-
-/// The most splits that one wave holds, or more if that leaves it too empty.
-fn splits_that_fill(items: u32, gpu: &Gpu) -> u32 {
-    let slots = u64::from(gpu.multiprocessors);
-    let is_full = |splits: &u32| {
-        let blocks = u64::from(items) * u64::from(*splits);
-        blocks as f64 >= FULL_WAVES * blocks.next_multiple_of(slots) as f64
-    };
-    ((gpu.multiprocessors / items).max(1)..).find(is_full).expect("seven waves are full enough")
 }

@@ -21,6 +21,10 @@ pub const PIECE: u32 = 8;
 pub const LOWEST_BASE: f32 = -3e38;
 /// Beyond this, rounding a scaled score could move its exponential by any factor.
 const STEEP: f32 = 4_194_304.0;
+/// A base stays until it is this far under the largest score, so that the sums seldom need correcting.
+const SLACK: f32 = 8.0;
+/// The most that a lane's weights for one tile may add up to, which keeps each within f16.
+const HEAVIEST: f32 = 32768.0;
 
 /// Each array has an entry for each of a lane's rows.
 #[derive(CubeType)]
@@ -102,18 +106,8 @@ impl Softmax {
         }
     }
 
-    /// Turns the scores of the walk's tile into weights, and returns what each row's earlier sums must be multiplied by.
-    ///
-    /// Values that were scaled have what undoes that in `value_factors`. It joins their weights, which stay within
-    /// f16 because it counts towards the largest score.
-    pub fn absorb(
-        &mut self,
-        scores: &mut Array<f32>,
-        value_factors: u32,
-        walk: &Walk,
-        item: &Item,
-        arguments: &Arguments,
-    ) -> Sequence<f32> {
+    /// Caps, biases and hides the scores of the walk's tile.
+    pub fn adjust(&self, scores: &mut Array<f32>, walk: &Walk, item: &Item, arguments: &Arguments) {
         let (variant, pieces) = comptime![(self.variant, self.pieces)];
         #[unroll]
         for index in 0..comptime![if variant.capped { 2 * pieces * self.rows } else { 0 }] {
@@ -127,12 +121,50 @@ impl Softmax {
                 self.bias(scores, walk.first_key() + lane_index() % 4 * 2, item, arguments, row);
             }
         }
+    }
+
+    /// Turns a tile's scores into weights, and returns what each row's earlier sums must be multiplied by.
+    ///
+    /// Values that were scaled have what undoes that in `value_factors`. It joins their weights, which stay within
+    /// f16 because it counts towards the largest score.
+    pub fn absorb(&mut self, scores: &mut Array<f32>, value_factors: u32, arguments: &Arguments) -> Sequence<f32> {
         let mut corrections = Sequence::<f32>::new();
         #[unroll]
         for row in 0..comptime![self.rows] {
             corrections.push(self.exponentiate(scores, value_factors, arguments, row));
         }
         corrections
+    }
+
+    /// Makes one strip's fragments with the bases as they are, which needs neither the largest score nor a correction.
+    ///
+    /// Where a weight of the warp's would be too heavy it returns false, and the scores are still to be absorbed.
+    pub fn try_old_bases(&mut self, scores: &Array<f32>, fragments: &mut Array<U32x4>, arguments: &Arguments) -> bool {
+        let mut factors = Array::<f32>::new(2usize);
+        let mut added = Array::<f32>::new(2usize);
+        #[unroll]
+        for row in 0..2usize {
+            factors[row] = steady(self.factor(arguments, row), self.largest[row]);
+        }
+        #[unroll]
+        for step in 0..comptime![self.pieces / 2] {
+            let mut fragment = U32x4::empty();
+            #[unroll]
+            for register in 0..4usize {
+                let (row, slot) = comptime![(register % 2, 8 * step + 2 * register)];
+                let first = exponential(fma(scores[slot], factors[row], -self.bases[row]));
+                let second = exponential(fma(scores[comptime![slot + 1]], factors[row], -self.bases[row]));
+                added[row] = if comptime![slot < 4] { first + second } else { added[row] + first + second };
+                fragment.insert(register, narrow_pair(first, second, comptime![self.variant.v.half()]));
+            }
+            fragments[step] = fragment;
+        }
+        let fits = ballot(max(added[0usize], added[1usize]) > HEAVIEST) == 0;
+        #[unroll]
+        for row in 0..2usize {
+            self.totals[row] += select(fits, added[row], 0f32);
+        }
+        fits
     }
 
     /// The sum of a row's weights.
@@ -176,7 +208,7 @@ impl Softmax {
             }
             let mut is_visible = visible.holds(first_key + offset);
             if comptime![variant.mask.is_some()] {
-                let bias = mask_value(mask, is_visible, offset, comptime![variant.mask.unwrap()]);
+                let bias = mask_value(mask, is_visible, offset, comptime![variant.mask.unwrap().dtype]);
                 score = fma(bias, if comptime![variant.sloped_mask] { sloped } else { unit }, score);
                 is_visible = !hides(bias);
             }
@@ -211,10 +243,9 @@ impl Softmax {
         largest = max(largest, exchange(largest, 1u32));
         largest = max(largest, exchange(largest, 2u32));
 
-        // Such a softmax picks the largest score whatever the factor, and with a power of two nothing is rounded.
-        let is_steep = f32::abs(rounded_product(largest, factor)) > STEEP;
-        let factor = select(is_steep, f32::reinterpret((u32::reinterpret(factor) | 0x7f_ffff) + 1), factor);
-        let base = max(rounded_product(largest, factor), LOWEST_BASE);
+        let factor = steady(factor, largest);
+        let scaled = rounded_product(largest, factor);
+        let base = select(scaled - self.bases[row] > SLACK, scaled, self.bases[row]);
         let correction = exponential(self.bases[row] - base);
         let mut total = rounded_product(self.totals[row], correction);
         #[unroll]
@@ -243,7 +274,7 @@ impl Softmax {
     }
 }
 
-/// Whether any of a warp's corrections is not one. Late in a context a new largest score is rare.
+/// Whether any of a warp's corrections is not one.
 #[cube]
 pub fn changes_sums(corrections: &Sequence<f32>) -> bool {
     let mut least = 1f32;
@@ -252,6 +283,13 @@ pub fn changes_sums(corrections: &Sequence<f32>) -> bool {
         least = min(least, corrections[row]);
     }
     ballot(least < 1.0) != 0
+}
+
+/// A steep softmax picks the largest score whatever the factor, and with a power of two nothing is rounded.
+#[cube]
+fn steady(factor: f32, largest: f32) -> f32 {
+    let is_steep = f32::abs(rounded_product(largest, factor)) > STEEP;
+    select(is_steep, f32::reinterpret((u32::reinterpret(factor) | 0x7f_ffff) + 1), factor)
 }
 
 #[cube]

@@ -1,9 +1,10 @@
 //! Sums up a dense mask, so that a main loop can skip its hidden tiles and need not read its plain ones.
 //!
 //! The summary of a tile of rows and a tile of keys is a word of flags, then a bit for each key that some row sees.
+//! Where those would overflow the plan's room, one summary stands for a span of tiles, and only its flags count.
 
 use super::Arguments;
-use super::item::{Item, Row};
+use super::item::{Item, Place, Row, Span};
 use crate::Target;
 use crate::ptx::*;
 use crate::target::widen;
@@ -43,47 +44,64 @@ pub fn hides(bias: f32) -> bool {
     u32::reinterpret(bias) == comptime![f32::NEG_INFINITY.to_bits()]
 }
 
+/// The heads of an item whose rows of the mask differ.
+#[cube]
+fn heads(item: &Item, arguments: &Arguments) -> Span {
+    let count = select(arguments.mask.head_stride == 0, 1u32, arguments.group.value);
+    Span { start: item.kv_head * count, end: (item.kv_head + 1) * count }
+}
+
+/// Whether some row of the item sees `key`, from the mask itself.
+#[cube]
+pub fn is_seen(key: u32, item: &Item, arguments: &Arguments, #[comptime] dtype: DType) -> bool {
+    let heads = heads(item, arguments);
+    let mut seen = false;
+    for head in heads.start..heads.end {
+        for query in item.first_query..item.end_query {
+            let address = mask_address(&Row { entry: item.entry, head, query }, key, arguments);
+            seen = !hides(mask_value(address, item.visible(query, arguments).holds(key), 0u32, dtype)) || seen;
+        }
+    }
+    seen
+}
+
 /// A warp for each summary. A mask that all heads share has one for them all.
 #[cube]
 pub fn survey(arguments: &Arguments, #[comptime] dtype: DType, #[comptime] keys: u32) {
     launch_dependents();
-    wait_for_previous_kernel();
-    let is_shared = arguments.mask.head_stride == 0;
-    let (kv_heads, heads) =
-        (select(is_shared, 1u32, arguments.kv_heads.value), select(is_shared, 1u32, arguments.group.value));
-    let blocks = arguments.keys.div_ceil(comptime![keys * THREADS / 32]);
-    let (tile, rows) = (CUBE_POS_X % blocks * comptime![THREADS / 32] + warp_index(), CUBE_POS_X / blocks);
+    let kv_heads = select(arguments.mask.head_stride == 0, 1u32, arguments.kv_heads.value);
+    let (tiles, shift) = (arguments.keys.div_ceil(keys), arguments.span_shift);
+    let blocks = ((tiles - 1) >> shift) / comptime![THREADS / 32] + 1;
+    let (span, rows) = (CUBE_POS_X % blocks * comptime![THREADS / 32] + warp_index(), CUBE_POS_X / blocks);
     let (row_tile, outer) = (rows % arguments.row_tiles, rows / arguments.row_tiles);
-    let item = Item::new(outer / kv_heads, outer % kv_heads, row_tile, 0u32, arguments);
-    if tile * keys < arguments.keys {
-        let summary = arguments.summaries.at(item.entry, item.kv_head, row_tile);
-        summarize(
-            summary + u64::cast_from(tile) * arguments.summaries.step,
-            &item,
-            heads,
-            tile * keys,
-            arguments,
-            dtype,
-            keys,
-        );
+    let place = Place { entry: outer / kv_heads, kv_head: outer % kv_heads, row_tile, split: 0u32 };
+    let summary =
+        arguments.summaries.at(place.entry, place.kv_head, row_tile) + u64::cast_from(span) * arguments.summaries.step;
+    wait_for_previous_kernel();
+    let item = place.item(arguments);
+    let mut flags = 0u32;
+    for tile in span << shift..min((span + 1) << shift, tiles) {
+        flags |= summarize(summary, &item, tile * keys, arguments, dtype, keys);
+        store_if::<u64, u32>(lane_index() == 0, summary, flags, 4u32);
     }
 }
 
+/// Writes a tile's bits, and returns its flags.
 #[cube]
 fn summarize(
     summary: u64,
     item: &Item,
-    heads: u32,
     first_key: u32,
     arguments: &Arguments,
     #[comptime] dtype: DType,
     #[comptime] keys: u32,
-) {
+) -> u32 {
+    let heads = heads(item, arguments);
     let (words, batch) = comptime![(keys.div_ceil(32), LOADS / keys.div_ceil(32))];
     // A bit for each of the lane's keys.
     let mut seen = 0u32;
     let mut biased = 0u32;
-    for head in item.kv_head * heads..(item.kv_head + 1) * heads {
+    for head in heads.start..heads.end {
         for first in range_stepped(item.first_query, item.end_query, batch) {
             #[unroll]
             for index in 0..batch {
@@ -107,8 +125,7 @@ fn summarize(
         store_if::<u64, u32>(lane_index() == 0, address, ballot((seen >> word) & 1 == 1), 4u32);
     }
     let has_hole = seen != (1u32 << (keys - min(lane_index(), keys)).div_ceil(32)) - 1;
-    let flags = flag(seen != 0, SEEN) | flag(biased != 0, BIASED) | flag(has_hole, HOLED);
-    store_if::<u64, u32>(lane_index() == 0, summary, flags, 4u32);
+    flag(seen != 0, SEEN) | flag(biased != 0, BIASED) | flag(has_hole, HOLED)
 }
 
 #[cube]

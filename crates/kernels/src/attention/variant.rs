@@ -25,13 +25,20 @@ pub enum Route {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Mask {
+    pub dtype: DType,
+    /// Whether a summary stands for several tiles of keys; see `survey`.
+    pub is_coarse: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Variant {
     pub q: Operand,
     pub k: Operand,
     pub v: Operand,
     /// Absent where the kernel writes partial results, for another to combine.
     pub y: Option<Operand>,
-    pub mask: Option<DType>,
+    pub mask: Option<Mask>,
     /// ALiBi's slope multiplies the distance, or the mask.
     pub sloped_distance: bool,
     pub sloped_mask: bool,
@@ -81,6 +88,11 @@ impl Operand {
 
     pub(super) fn layout(self) -> Layout {
         Layout::new(self.format)
+    }
+
+    /// Whether the lanes of a quad can decode its rows for the tensor cores, a block each at a time.
+    pub(super) fn suits_quads(self) -> bool {
+        self.route() == Route::Decoded && self.size.is_multiple_of(4 * super::block::BLOCK)
     }
 
     /// In the cache.

@@ -1,7 +1,7 @@
 //! What attention needs beyond a product: transposed operands, named barriers and a softmax's arithmetic.
 
 use super::layer::{shuffle_xor, special};
-use super::{U32x4, accumulator_list, f, l, r, value};
+use super::{U32x4, access, accumulator_list, f, l, r, value};
 use cubecl::prelude::*;
 use kukri_formats::DType;
 
@@ -37,6 +37,13 @@ pub fn sync_named(barrier: u32, #[comptime] warps: u32) {
     gpu_asm!("bar.sync {}, {threads};", in(_) r(barrier));
 }
 
+/// The same for the warps in which `condition` holds, at a barrier whose name is a constant.
+#[cube]
+pub fn sync_named_if(condition: bool, #[comptime] barrier: u32, #[comptime] warps: u32) {
+    let threads = comptime![warps * 32];
+    gpu_asm!("{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p bar.sync {barrier}, {threads}; }}", in(_) r(u32::cast_from(condition)));
+}
+
 /// Counts at a named barrier, and goes on.
 #[cube]
 pub fn arrive_named(barrier: u32, #[comptime] warps: u32) {
@@ -70,12 +77,48 @@ pub fn load_or(condition: bool, address: u64, #[comptime] fallback: u32, #[compt
     r(out)
 }
 
+/// As [`super::layer::load_if`], but never from L1, which may hold what was there before the previous kernel ended.
+#[cube]
+pub fn load_afresh<A: Int, T: CubePrimitive>(wanted: bool, address: A, #[comptime] bytes: u32) -> T {
+    let (order, kind) =
+        comptime![(if size_of::<A>() == 8 { ".relaxed.gpu" } else { "" }, access(size_of::<A>(), bytes))];
+    let out: T;
+    gpu_asm!(
+        "{{ .reg .pred p; setp.ne.b32 p, {wanted}, 0; @p ld{order}.{kind} {out}, [{address}]; }}",
+        out = out(_) out, wanted = in(_) r(u32::cast_from(wanted)), address = in(_) value::<A>(address)
+    );
+    value::<T>(out)
+}
+
+/// As [`super::store_remote`], for two floats or four, if they are `wanted`.
+#[cube]
+pub fn send<T: CubePrimitive>(wanted: bool, address: u32, values: T, barrier: u32, #[comptime] count: u32) {
+    gpu_asm!(
+        "{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v{count}.f32 [{}], {}, [{}]; }}",
+        in(_) r(u32::cast_from(wanted)), in(_) r(address), in(_) value::<T>(values), in(_) r(barrier)
+    );
+}
+
+/// Starts to bring whole granules to L2. It came with dependent launch.
+#[cube]
+pub fn prefetch_bytes(address: u64, bytes: u32) {
+    gpu_asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(_) l(address), in(_) r(bytes));
+}
+
 /// As [`super::load_matrices`], with each matrix transposed.
 #[cube]
 pub fn load_transposed_matrices(address: u32) -> U32x4 {
     let out: U32x4;
     gpu_asm!("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {}, [{}];", out(_) out, in(_) r(address));
     value::<U32x4>(out)
+}
+
+/// Transposes one 8 x 8 matrix of halves, of which each quad holds a row.
+#[cube]
+pub fn transpose(pair: u32) -> u32 {
+    let out: u32;
+    gpu_asm!("movmatrix.sync.aligned.m8n8.trans.b16 {}, {};", out(_) out, in(_) r(pair), options(nomem));
+    r(out)
 }
 
 /// Copies the box of a tensor map of four axes that starts `byte` into a row.

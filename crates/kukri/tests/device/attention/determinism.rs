@@ -6,7 +6,8 @@ use super::operands::Operands;
 use crate::case::assert_same_bits;
 use crate::determinism::DRAFT;
 use crate::{Outcome, Suite, on_cuda};
-use kukri::{Alibi, DType, Device, Format, Indices};
+use kukri::layer::argmax_into;
+use kukri::{Alibi, DType, Device, Format, Indices, Tensor};
 use std::ops::Range;
 
 /// How a shorter draft leaves out the keys of the tokens after it.
@@ -34,7 +35,12 @@ pub fn register(suite: &mut Suite) {
         ("f32", draft.dtype(DType::F32)),
         ("window_and_sinks", draft.dtype(DType::F16).window(135).sinks()),
         ("alibi", draft.alibi(Alibi::Distance(8.0))),
+        // Here a few rows meet in a cluster, or take fewer warps, and many do not.
+        ("four_caches", draft.cache(Format::Dense(DType::F16)).heads(16, 4)),
+        ("eight_caches", draft.cache(Format::Dense(DType::F16)).heads(32, 8)),
+        ("eight_caches_of_q4_0", draft.cache(Format::Q4_0).heads(32, 8)),
         ("first_tokens", draft.keys(DRAFT)),
+        ("long_in_eight_caches", draft.cache(Format::Dense(DType::F16)).heads(32, 8).keys(6408)),
         ("long", draft.cache(Format::Dense(DType::F16)).keys(4104)),
     ];
     for ((name, case), cut) in with_cuts.chain(others.map(|case| (case, Cut::Prefix))) {
@@ -47,6 +53,7 @@ pub fn register(suite: &mut Suite) {
             replay(gpu, case)
         });
     }
+    suite.add_where(on_cuda, "attention::graphs::lengths_from_the_kernel_before", lengths_from_the_kernel_before);
 }
 
 fn repeats(device: &Device, case: Case) -> Outcome {
@@ -99,4 +106,26 @@ fn replay(gpu: &Device, case: Case) -> Outcome {
         assert_same_bits(&replayed, &operands.run()?, format_args!("{keys:?} keys"));
     }
     Ok(())
+}
+
+/// Attention starts while that kernel runs, and first finds the length of the call before.
+fn lengths_from_the_kernel_before(gpu: &Device) -> Outcome {
+    const LENGTHS: [usize; 5] = [3, 1100, 0, 517, 40];
+    let case = Case::new(2).heads(16, 4).keys(1100).causal();
+    let mut operands = Operands::new(gpu, case.key_lengths([1; 4]))?;
+    let peak = |length| Vec::from_iter((0..1 << 16).map(|column| f32::from(column == length)));
+    let peaks = Tensor::from_f32(gpu, &LENGTHS.map(peak).concat(), &[LENGTHS.len(), 1 << 16], DType::F32)?;
+    let outputs = LENGTHS.iter().map(|_| operands.output()).collect::<Outcome<Vec<_>>>()?;
+    let recording = gpu.record(|| {
+        outputs.iter().enumerate().try_for_each(|(call, y)| {
+            let lengths = operands.key_lengths.as_ref().expect("the case has lengths");
+            argmax_into(&peaks.narrow(0, call..call + 1)?, lengths)?;
+            operands.attention().apply_into(operands.q.tensor(), y.tensor())
+        })
+    })?;
+    recording.replay()?;
+    LENGTHS.iter().zip(&outputs).try_for_each(|(&length, y)| {
+        operands.case = case.key_lengths([length as i32; 4]);
+        operands.judge(&y.written()?)
+    })
 }

@@ -12,6 +12,7 @@ mod masks;
 mod mma;
 mod operands;
 mod plain;
+mod plans;
 mod properties;
 mod refusals;
 mod shapes;
@@ -29,6 +30,7 @@ pub fn register(suite: &mut Suite) {
     masks::register(suite);
     mma::register(suite);
     plain::register(suite);
+    plans::register(suite);
     properties::register(suite);
     refusals::register(suite);
     shapes::register(suite);

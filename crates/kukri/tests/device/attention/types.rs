@@ -24,7 +24,9 @@ pub fn register(suite: &mut Suite) {
             let wanted = everywhere_if(k == v || PAIRINGS.contains(&(k, v)));
             add_where(suite, wanted, "caches", [(format!("{k}_{v}"), case.caches(k, v))]);
         }
-        for (format, keys, values) in [(Q4_0, 64, 64), (Q5_0, 96, 96), (Q8_0, 256, 256), (Q8_0, 576, 512)] {
+        for (format, keys, values) in
+            [(Q4_0, 64, 64), (Q5_0, 96, 96), (Q8_0, 256, 256), (Q4_1, 512, 512), (Q8_0, 576, 512)]
+        {
             add(suite, "sizes", [(format!("{format}_{keys}_{values}"), case.cache(format).sizes(keys, values))]);
         }
         for (q, cache, y) in [
@@ -40,5 +42,8 @@ pub fn register(suite: &mut Suite) {
     }
     for case in [1, 16].map(|queries| Case::new(queries).heads(8, 2).keys(577).causal()) {
         add(suite, "caches", [Q8_0, Q4_0].map(|format| (format!("{format}_ratio_4"), case.cache(format))));
+    }
+    for case in [1, 8, 16].map(|queries| Case::new(queries).heads(32, 8).keys(1100).causal()) {
+        add(suite, "caches", [Dense(F16), Q8_0].map(|format| (format!("{format}_of_8_heads"), case.cache(format))));
     }
 }

@@ -1,20 +1,21 @@
 //! Attention for prompts on Hopper: TMA, warp roles and wgmma.
 //!
 //! One warpgroup supplies keys and values, and two take 64 rows each. Each of those starts a tile's scores together
-//! with the tile before's sums, and runs its softmax while the tensor cores work on these and then for the other.
+//! with the tile before's sums, and runs its softmax while the tensor cores work for the other.
 //! Blocks persist, so that the supply runs ahead into the next item.
 
-#![allow(clippy::clone_on_copy, reason = "a kernel cannot dereference a struct")]
+mod supply;
 
+use super::convert::convert_queries;
 use super::halves::{self, LINE_BYTES, STRIP, Share};
-use super::item::Item;
+use super::item::{Item, Place};
 use super::softmax::{PIECE, Softmax, changes_sums, own_row};
 use super::variant::{Operand, Route, Variant};
 use super::walk::Walk;
-use super::{Arguments, Rows, blocks, output};
+use super::{Arguments, output};
 use crate::Shape;
 use crate::linear::ring::{BARRIER_BYTES, Ring, SECOND_RING_BARRIERS, publish_barriers};
-use crate::ptx::unaligned::{prefetch, settled};
+use crate::ptx::unaligned::settled;
 use crate::ptx::*;
 use cubecl::prelude::*;
 
@@ -52,7 +53,14 @@ impl HopperTile {
 
     /// Whether the sums, the scores and the weights before them fit beside what the assembler was seen to need.
     pub(super) fn has_registers(self, variant: Variant) -> bool {
-        8 * variant.v.steps() + self.keys / 2 + self.keys / 4 + 56 <= HopperTile::registers(variant)
+        let is_plain =
+            variant.mask.is_none() && !variant.sloped_distance && !variant.capped && !variant.takes(Route::Decoded);
+        let rest = if is_plain && self.keys <= 80 { 44 } else { 56 };
+        8 * variant.v.steps() + self.keys / 2 + self.keys / 4 + rest <= HopperTile::registers(variant)
+    }
+
+    fn copies_queries(variant: Variant) -> bool {
+        variant.q.route() == Route::Copied && variant.q.half() == variant.k.half()
     }
 
     fn raw_bytes(self, cache: Operand) -> u32 {
@@ -80,13 +88,19 @@ pub fn attend(arguments: &Arguments, #[comptime] tile: HopperTile, #[comptime] v
     publish_barriers();
     wait_for_previous_kernel();
 
-    let (warp, items) =
-        (warp_index(), arguments.batch * arguments.kv_heads.value * arguments.splits.value * arguments.row_tiles);
+    let (warp, items) = (warp_index(), arguments.items);
     if warp >= WARPS {
         release_registers(comptime![HopperTile::supplier_registers(variant)]);
         for first in range_stepped(0u32, items, CUBE_COUNT_X) {
             if own_item(first) < items {
-                supply(&mut keys, &mut values, &Item::numbered(own_item(first), arguments), arguments, tile, variant);
+                supply::supply(
+                    &mut keys,
+                    &mut values,
+                    &Place::numbered(own_item(first), arguments).item(arguments),
+                    arguments,
+                    tile,
+                    variant,
+                );
             }
         }
     } else {
@@ -94,19 +108,37 @@ pub fn attend(arguments: &Arguments, #[comptime] tile: HopperTile, #[comptime] v
         if warp >= comptime![WARPS - GROUP_WARPS] {
             pass_turn();
         }
+        copy_queries(shared, own_item(0u32), arguments, variant);
         for first in range_stepped(0u32, items, CUBE_COUNT_X) {
             if own_item(first) < items {
+                let item = Place::numbered(own_item(first), arguments).item(arguments);
                 consume(
                     shared,
                     &mut keys,
                     &mut values,
-                    &Item::numbered(own_item(first), arguments),
+                    &item,
+                    own_item(first + CUBE_COUNT_X),
                     arguments,
                     tile,
                     variant,
                 );
             }
         }
+    }
+}
+
+/// Queries that need no conversion set out during the item before.
+#[cube]
+fn copy_queries(shared: u32, index: u32, arguments: &Arguments, #[comptime] variant: Variant) {
+    if comptime![HopperTile::copies_queries(variant)] {
+        if index < arguments.items {
+            let (item, share) = (
+                Place::numbered(index, arguments).item(arguments),
+                Share::new(UNIT_POS / 32, WARPS, HopperTile::ROWS, true),
+            );
+            halves::copy_queries(shared + BARRIER_BYTES, &item, &share, arguments, comptime![variant.q]);
+        }
+        commit_copies();
     }
 }
 
@@ -126,172 +158,30 @@ fn pass_turn() {
     arrive_named(TURN_BARRIERS + (own_group() + 1) % GROUPS, comptime![2 * GROUP_WARPS]);
 }
 
-/// A warp's part in bringing the keys or the values of one item.
-#[derive(CubeType)]
-struct Supply {
-    walk: Walk,
-    share: Share,
-    cache: u64,
-    rows: Rows,
-    raw: u32,
-    #[cube(comptime)]
-    operand: Operand,
-    #[cube(comptime)]
-    is_values: bool,
-}
-
-#[cube]
-impl Supply {
-    fn new(
-        raw: u32,
-        rows: &Rows,
-        item: &Item,
-        arguments: &Arguments,
-        #[comptime] tile: HopperTile,
-        #[comptime] variant: Variant,
-        #[comptime] is_values: bool,
-    ) -> Supply {
-        let walk = Walk::new(item, 0u32, arguments, comptime![tile.keys], comptime![variant.mask.is_some()]);
-        let share = Share::new(UNIT_POS / 32 % GROUP_WARPS, GROUP_WARPS, comptime![tile.keys]);
-        let operand = comptime![if is_values { variant.v } else { variant.k }];
-        Supply { walk, share, cache: item.cache(rows, arguments), rows: rows.clone(), raw, operand, is_values }
-    }
-
-    /// It makes one group of copies in any case, so that the groups of keys and of values alternate.
-    fn fetch(&self) {
-        if comptime![self.operand.route() == Route::Decoded] {
-            let exists = self.walk.goes_on();
-            if exists {
-                blocks::fetch(
-                    self.raw,
-                    self.cache,
-                    self.rows.row_stride,
-                    &self.walk,
-                    &self.share,
-                    comptime![self.operand],
-                );
-            }
-        }
-        commit_copies();
-    }
-
-    /// Fills the ring's next stage, if there is a tile left. `pending` groups of copies have come since its own.
-    fn deliver(&mut self, ring: &mut Ring, item: &Item, arguments: &Arguments, #[comptime] pending: u32) {
-        let operand = comptime![self.operand];
-        if self.walk.goes_on() {
-            ring.wait_until_empty();
-            if comptime![operand.route() == Route::Decoded] {
-                wait_for_copies(pending);
-                blocks::decode(
-                    ring.data(),
-                    self.raw,
-                    self.cache,
-                    self.rows.row_stride,
-                    &self.walk,
-                    &self.share,
-                    operand,
-                );
-                publish(&*ring);
-            } else if comptime![self.is_values] && self.walk.has_unused_slots(item, arguments) {
-                // A weight of zero does not hide NaN, and the copy engine cannot leave rows out.
-                halves::copy(ring.data(), self.cache, self.rows.row_stride, &self.walk, &self.share, operand);
-                commit_copies();
-                wait_for_copies(0u32);
-                publish(&*ring);
-            } else {
-                self.copy_panels(&*ring, item, arguments);
-            }
-            ring.advance();
-            self.walk.advance();
-        }
-        self.fetch();
-    }
-
-    /// Each warp asks for one panel, where there are that many.
-    fn copy_panels(&self, ring: &Ring, item: &Item, arguments: &Arguments) {
-        let (panel, bytes) = (UNIT_POS / 32 % GROUP_WARPS, comptime![self.share.tile_rows * LINE_BYTES]);
-        if elect() {
-            if panel < comptime![self.operand.panels()] {
-                let map = tensor_map_parameter(NAME, comptime![u32::from(self.is_values)]);
-                // A map has only one place along an axis that the cache is broadcast along.
-                let head = select(self.rows.head_stride == 0, 0u32, item.kv_head);
-                let entry = select(self.rows.entry_stride == 0, 0u32, arguments.sharers.wide_quotient(item.entry));
-                let (to, barrier) = (ring.data() + panel * bytes, ring.full_barrier());
-                barrier_expect(barrier, bytes);
-                copy_rows(to, map, panel * LINE_BYTES, self.walk.first_key(), head, entry, barrier);
-            } else {
-                barrier_arrive(ring.full_barrier());
-            }
-        }
-    }
-}
-
-/// Hands what this warp has written to the tensor cores.
-#[cube]
-fn publish(ring: &Ring) {
-    fence_async();
-    sync_warp();
-    if elect() {
-        barrier_arrive(ring.full_barrier());
-    }
-}
-
-#[cube]
-fn supply(
-    key_ring: &mut Ring,
-    value_ring: &mut Ring,
-    item: &Item,
-    arguments: &Arguments,
-    #[comptime] tile: HopperTile,
-    #[comptime] variant: Variant,
-) {
-    // The other warps are still at the item before, and will then wait for these rows.
-    let row = item.row(UNIT_POS % HopperTile::ROWS, arguments);
-    if comptime![variant.q.aligned] && row.query < item.queries {
-        #[unroll]
-        for line in 0..comptime![variant.q.row_bytes().div_ceil(LINE_BYTES)] {
-            prefetch(row.within(&arguments.q) + comptime![u64::from(line * LINE_BYTES)]);
-        }
-    }
-    let (raw_keys, raw_values) = (value_ring.end(), value_ring.end() + comptime![tile.raw_bytes(variant.k)]);
-    let mut keys = Supply::new(raw_keys, &arguments.k, item, arguments, tile, variant, false);
-    let mut values = Supply::new(raw_values, &arguments.v, item, arguments, tile, variant, true);
-    // Keys are needed a tile ahead of their values.
-    keys.fetch();
-    keys.deliver(key_ring, item, arguments, 0u32);
-    values.fetch();
-    while values.walk.goes_on() {
-        keys.deliver(key_ring, item, arguments, 1u32);
-        values.deliver(value_ring, item, arguments, 1u32);
-    }
-}
-
 #[cube]
 fn consume(
     shared: u32,
     keys: &mut Ring,
     values: &mut Ring,
     item: &Item,
+    next: u32,
     arguments: &Arguments,
     #[comptime] tile: HopperTile,
     #[comptime] variant: Variant,
 ) {
-    let (share, factors) = (Share::new(UNIT_POS / 32, WARPS, HopperTile::ROWS), shared + QUERY_FACTORS);
-    halves::convert_queries(
-        shared + BARRIER_BYTES,
-        factors,
-        item,
-        &share,
-        arguments,
-        comptime![variant.q],
-        comptime![variant.k.half()],
-    );
+    let (share, factors) = (Share::new(UNIT_POS / 32, WARPS, HopperTile::ROWS, true), shared + QUERY_FACTORS);
+    if comptime![HopperTile::copies_queries(variant)] {
+        wait_for_copies(0u32);
+    } else {
+        let (q, half) = comptime![(variant.q, variant.k.half())];
+        convert_queries(shared + BARRIER_BYTES, factors, item, &share, arguments, q, half, false);
+    }
     fence_async();
     sync_named(QUERY_BARRIERS + own_group(), GROUP_WARPS);
     let queries = shared + BARRIER_BYTES + warp_index() / GROUP_WARPS * comptime![GROUP_WARPS * STRIP * LINE_BYTES];
 
     let mut softmax = Softmax::new(item, share.first_row, factors, arguments, 1u32, comptime![tile.keys], variant);
-    let mut walk = Walk::new(item, 0u32, arguments, comptime![tile.keys], comptime![variant.mask.is_some()]);
+    let mut walk = Walk::new(item, 0u32, arguments, comptime![tile.keys], comptime![variant.mask]);
     let mut weights = Array::<U32x4>::new(comptime![(tile.keys / STRIP) as usize]);
     clear_accumulators(comptime![8 * variant.v.steps()]);
     if walk.goes_on() {
@@ -300,7 +190,8 @@ fn consume(
         wgmma_wait(0u32);
         keys.release();
         let mut scores = read_scores(tile, variant);
-        softmax.absorb(&mut scores, 0u32, &walk, item, arguments);
+        softmax.adjust(&mut scores, &walk, item, arguments);
+        softmax.absorb(&mut scores, 0u32, arguments);
         narrow(&mut weights, &scores, &softmax, tile);
         walk.advance();
         wait_for_keys(&*keys, &walk);
@@ -313,24 +204,28 @@ fn consume(
             wgmma_wait(1u32);
             keys.release();
             let mut scores = read_scores(tile, variant);
-            let corrections = softmax.absorb(&mut scores, 0u32, &walk, item, arguments);
+            softmax.adjust(&mut scores, &walk, item, arguments);
             walk.advance();
-            // Its branch also keeps the assembler from moving the wait for the sums ahead of the softmax.
             wait_for_keys(&*keys, &walk);
             wgmma_wait(0u32);
             values.release();
-            if changes_sums(&corrections) {
-                #[unroll]
-                for index in 0..comptime![8 * variant.v.steps()] {
-                    scale_accumulator(index, corrections[comptime![index as usize / 2 % 2]]);
-                }
+            // With ALiBi the scores rise from tile to tile.
+            let mut fits = false;
+            if comptime![!variant.sloped_distance && !variant.sloped_mask] {
+                fits = softmax.try_old_bases(&scores, &mut weights, arguments);
             }
-            narrow(&mut weights, &scores, &softmax, tile);
+            if !fits {
+                correct(&softmax.absorb(&mut scores, 0u32, arguments), variant);
+                narrow(&mut weights, &scores, &softmax, tile);
+            }
         }
         values.wait_until_full();
         start_sums(&weights, values.data(), tile, variant);
+        copy_queries(shared, next, arguments, variant);
         wgmma_wait(0u32);
         values.release();
+    } else {
+        copy_queries(shared, next, arguments, variant);
     }
 
     let mut sums = Sequence::<F32x4>::new();
@@ -340,20 +235,30 @@ fn consume(
     }
     #[unroll]
     for row in 0..2usize {
-        let (own, leads) = (item.row(share.first_row + own_row(row), arguments), lane_index().is_multiple_of(4));
+        let own = item.row(share.first_row + own_row(row), arguments);
         let (size, y) = comptime![(variant.v.size, variant.y)];
         let to = output::destination(
             &own,
             item.split,
             item.queries,
-            leads,
+            true,
             softmax.bases[row],
             softmax.total(row),
             arguments,
             size,
             y,
         );
-        output::store_row::<u64>(&to, &sums, 0u32, row);
+        output::store_row::<u64>(&to, &sums, 0u32, row, false);
+    }
+}
+
+#[cube]
+fn correct(corrections: &Sequence<f32>, #[comptime] variant: Variant) {
+    if changes_sums(corrections) {
+        #[unroll]
+        for index in 0..comptime![8 * variant.v.steps()] {
+            scale_accumulator(index, corrections[comptime![index as usize / 2 % 2]]);
+        }
     }
 }
 
