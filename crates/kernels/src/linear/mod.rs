@@ -20,9 +20,11 @@ pub mod raw;
 mod reduction;
 mod rescale;
 pub(crate) mod ring;
+mod scratch;
 pub(crate) mod stage;
 mod streaming;
 mod tiled;
+mod token;
 
 pub use ahead::Ahead;
 pub use bundle::Bundle;

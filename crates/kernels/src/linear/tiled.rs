@@ -73,8 +73,9 @@ impl Tile {
             needed + extra + spare <= tile.consumer_registers() && self.tokens / 2 + 26 <= tile.registers
         };
         let most = Tile { registers: self.plain_shape(resident).registers, ..self };
+        let margin = if decoder.layout.description().offset.is_some() { 12 } else { 8 };
         let mut fewer = (64..most.registers).step_by(8).map(|registers| Tile { registers, ..self });
-        fewer.find(|tile| sparing && suffices(tile, 8)).or(suffices(&most, 0).then_some(most))
+        fewer.find(|tile| sparing && suffices(tile, margin)).or(suffices(&most, 0).then_some(most))
     }
 
     pub fn cluster(self) -> u32 {

@@ -109,7 +109,7 @@ pub fn compile_for(architecture: Architecture, kernel: &Kernel, cache: Option<&P
     tracing::debug!(target: "kukri", "compiling {kernel:?}");
     let compiled = run_nvrtc(source, &options).map_err(|cause| Error::Compile { kernel: shape.name, cause })?;
     if let Some(flaw) = compiled.flaw() {
-        tracing::warn!(target: "kukri", "{kernel:?} will be slow: {flaw}");
+        tracing::debug!(target: "kukri", "{kernel:?} is slower than it could be: {flaw}");
     }
     if let Some((folder, path)) = &entry
         && let Err(cause) = compiled.write(path)

@@ -4,7 +4,7 @@ use super::batch::axes;
 use super::route::{COUNTED_ROWS, Placing, Route};
 use super::{Batch, Groups, Routing};
 use crate::linear::job::{ENTRY_BYTES, Jobs};
-use crate::linear::launches::STAGING_BYTES;
+use crate::linear::scratch::STAGING_BYTES;
 use crate::linear::{Call, Gain, Plan, Product};
 use crate::{Kernel, Launch};
 use kukri_ops::{LinearOp, View2};
