@@ -3,7 +3,7 @@
 use super::decode::prefetch_beyond;
 use super::host;
 use super::layout::QUADS;
-use super::memory::Pages;
+use super::memory::{Pages, STREAMS};
 use super::pool::{Turn, thread_count};
 use super::simd::{LANES, Simd, Word, vectorized};
 use crate::{Ceilings, Result};
@@ -32,7 +32,23 @@ fn read_bandwidth<S: Simd>(simd: S, turn: &Turn) -> Result<f64> {
             black_box(folded);
         })
     };
-    Ok(best_rate(bytes, || turn.for_each_of(words.chunks(Pages::HUGE_PAGE_WORDS), read)))
+    // Some processors are faster with several streams, which they prefetch themselves.
+    let read_streams = |words: &[Word]| {
+        vectorized!(simd, {
+            let (mut folded, lines) = (simd.splat_int(0), words.as_chunks().0);
+            for line in 0..lines.len() / STREAMS {
+                for stream in 0..STREAMS {
+                    let [a, b] = &lines[stream * (lines.len() / STREAMS) + line];
+                    folded = simd.xor(folded, simd.xor(simd.ints(a), simd.ints(b)));
+                }
+            }
+            black_box(folded);
+        })
+    };
+    let rate = |read: &(dyn Fn(&[Word]) + Sync)| {
+        best_rate(bytes, || turn.for_each_of(words.chunks(Pages::HUGE_PAGE_WORDS), read))
+    };
+    Ok(rate(&read).max(rate(&read_streams)))
 }
 
 /// Dot products of 4-bit codes in registers with activations in the first-level cache, and no scales.
