@@ -134,6 +134,8 @@ def parse_args() -> argparse.Namespace:
 def main() -> int:
     args = parse_args()
     os.environ["KUKRI_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = str(args.threads)
+    if coretype := os.environ.get("OPENBLAS_CORETYPE") if args.device == "cpu" else None:
+        log(f"OPENBLAS_CORETYPE holds the peer to its {coretype} kernels: unset it to be fair")
     script = HERE / ("numpy_blas.py" if args.device == "cpu" else "torch_blas.py")
     failed = False
     with closing(Worker([sys.executable, str(script)], dict(os.environ), args.timeout)) as peer:
