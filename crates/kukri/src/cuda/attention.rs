@@ -27,17 +27,10 @@ impl Cuda {
     /// # Safety
     /// `call` describes `operands`, and `plan` has one of its problem's tiles.
     unsafe fn attend_as_planned(&self, call: &Call, plan: &Plan, operands: &AttentionOperands) -> Result<()> {
-        // Compile before taking the queue, so that other threads go on.
-        for kernel in call.kernels(plan) {
-            self.context().function(&kernel)?;
-        }
-        let AttentionOperands { q, k, v, mask, sinks, key_lengths, query_lengths, y } = *operands;
-        let used = [q, k, v, y].into_iter().chain([mask, sinks, key_lengths, query_lengths].into_iter().flatten());
-        self.queue.submit(used, call.scratch_bytes(plan), |stream, scratch| {
-            // SAFETY: the views lie within their buffers, and each kernel waits for the previous one before it reads.
-            let launch = |launch| unsafe { self.context().launch(&launch, &[], stream, self.dependent) };
-            call.launches(plan, scratch).try_for_each(launch)
-        })
+        let used = operands.inputs().into_iter().flatten().chain([operands.y]);
+        let launches = |scratch| call.launches(plan, scratch).map(|launch| (launch, [0; 0]));
+        // SAFETY: the views lie within their buffers.
+        unsafe { self.launch_all(call.kernels(plan), used, call.scratch_bytes(plan), launches) }
     }
 }
 
@@ -48,6 +41,7 @@ impl Attention<'_> {
     /// There is an output, and `choose` makes its plan from one of [`Problem::tiles`] for this GPU, and few splits.
     pub unsafe fn apply_with_plan(&self, q: &Tensor, y: &Tensor, choose: impl FnOnce(&Problem) -> Plan) -> Result<()> {
         let (op, operands) = self.validate(q, y)?;
+        q.device.immediate("attention with its own plan")?;
         let (cuda, call) = (q.device.as_cuda()?, call(&op, &operands));
         // SAFETY: the caller's promise.
         unsafe { cuda.attend_as_planned(&call, &choose(&call.problem), &operands) }

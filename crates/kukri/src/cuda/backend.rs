@@ -90,28 +90,11 @@ impl Cuda {
     /// # Safety
     /// `call` describes `operands`, and `plan` is a candidate for its problem.
     pub unsafe fn run(&self, call: &Call, plan: &Plan, operands: &LinearOperands) -> Result<()> {
-        // Compile before taking the queue, so that other threads go on.
-        for kernel in call.kernels(plan) {
-            self.context().function(&kernel)?;
-        }
-        let LinearOperands { weight, x, ids, bias, residual, y } = *operands;
-        self.queue.submit(
-            [weight, x, y].into_iter().chain(ids).chain(bias).chain(residual),
-            call.scratch_bytes(plan),
-            |stream, scratch| {
-                call.launches(plan, scratch).iter().try_for_each(|launch| {
-                    // SAFETY: the views lie within their buffers, which are released in the stream's order.
-                    unsafe {
-                        self.context().launch(
-                            launch,
-                            &[call.addresses.weights, call.addresses.codebook],
-                            stream,
-                            self.dependent,
-                        )
-                    }
-                })
-            },
-        )
+        let used = operands.inputs().into_iter().flatten().chain([operands.y]);
+        let buffers = [call.addresses.weights, call.addresses.codebook];
+        let launches = |scratch| call.launches(plan, scratch).into_iter().map(move |launch| (launch, buffers));
+        // SAFETY: the views lie within their buffers.
+        unsafe { self.launch_all(call.kernels(plan), used, call.scratch_bytes(plan), launches) }
     }
 
     /// The median rate of a launch that does `amount` of work on `memory`.

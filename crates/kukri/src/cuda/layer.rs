@@ -10,17 +10,10 @@ impl Cuda {
     pub fn run_layer(&self, op: &LayerOp, operands: &[&Storage]) -> Result<()> {
         let call = Call { op: *op, addresses: std::array::from_fn(|slot| operands[slot].get::<Buffer>().address) };
         let plan = call.plan();
-        // Compile before taking the queue, so that other threads go on.
-        for launch in &plan.launches {
-            self.context().function(&launch.kernel)?;
-        }
-        self.queue.submit(operands.iter().copied(), plan.scratch_bytes(), |stream, scratch| {
-            plan.launches.iter().enumerate().try_for_each(|(index, launch)| {
-                // SAFETY: the views lie within their buffers, ids are checked against their tables, and each kernel
-                // waits for the previous one before it reads or writes.
-                unsafe { self.context().launch(launch, &call.buffers(&plan, index, scratch), stream, self.dependent) }
-            })
-        })
+        let (kernels, plan, call) = (plan.launches.iter().map(|launch| launch.kernel), &plan, &call);
+        let launches = |scratch| plan.launches.iter().zip((0..).map(move |index| call.buffers(plan, index, scratch)));
+        // SAFETY: the views lie within their buffers, and ids are checked against their tables.
+        unsafe { self.launch_all(kernels, operands.iter().copied(), plan.scratch_bytes(), launches) }
     }
 }
 
@@ -32,10 +25,8 @@ impl Device {
         operands: impl IntoIterator<Item = &'a Storage>,
     ) -> Result<()> {
         let (cuda, (launch, buffers)) = (self.as_cuda()?, rotary::launch(chains).expect("the caller has asked"));
-        cuda.context().function(&launch.kernel)?;
         // SAFETY: as for the separate operations.
-        let launch = |stream, _| unsafe { cuda.context().launch(&launch, &buffers, stream, cuda.dependent) };
-        cuda.queue.submit(operands, 0, launch)
+        unsafe { cuda.launch(&launch, &buffers, operands) }
     }
 }
 

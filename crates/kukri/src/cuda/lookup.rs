@@ -19,10 +19,8 @@ impl Cuda {
         let launch = packed::lookup(&LookupOp { weight: view, ..*op }, order.is_some());
         let buffers = [Some(codebook(&self.queue.stream, view.format())?), ids.map(Storage::get), order, Some(y.get())];
         let [codebook, id_words, order, values] = buffers.map(|buffer| buffer.map_or(0, |buffer| buffer.address));
-        self.context().function(&launch.kernel)?;
-        self.queue.submit([weight, y].into_iter().chain(ids), 0, |stream, _| {
-            // SAFETY: the views lie within their buffers, and the kernel checks each id against the weight's rows.
-            unsafe { self.context().launch(&launch, &[weights, codebook, id_words, order, values], stream, false) }
-        })
+        let (plain, used) = (Cuda { dependent: false, ..self.clone() }, [weight, y].into_iter().chain(ids));
+        // SAFETY: the views lie within their buffers, the kernel checks each id, and a plain launch does its waiting.
+        unsafe { plain.launch(&launch, &[weights, codebook, id_words, order, values], used) }
     }
 }

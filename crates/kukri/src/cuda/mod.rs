@@ -9,6 +9,7 @@ mod context;
 mod error;
 mod graph;
 mod int8;
+mod launch;
 mod layer;
 mod lookup;
 mod memory;

@@ -98,11 +98,9 @@ impl Cuda {
             true => bundle.joint_launches(&plans, scratch),
             false => bundle.launches(&plans, scratch),
         };
-        launches(0).iter().try_for_each(|launch| context.function(&launch.kernel).map(drop))?;
-        self.queue.submit(step.operands().chain(&products.ahead), bundle.scratch_bytes(&plans), |stream, scratch| {
-            // SAFETY: the views lie within their buffers, each plan is the planner's own, and none takes buffers.
-            let launch = |launch| unsafe { context.launch(launch, &[], stream, self.dependent) };
-            launches(scratch).iter().try_for_each(launch)
-        })
+        let (kernels, used) = (launches(0).into_iter().map(|it| it.kernel), step.operands().chain(&products.ahead));
+        let launches = |scratch| launches(scratch).into_iter().map(|launch| (launch, [0; 0]));
+        // SAFETY: the views lie within their buffers, each plan is the planner's own, and none takes buffers.
+        unsafe { self.launch_all(kernels, used, bundle.scratch_bytes(&plans), launches) }
     }
 }

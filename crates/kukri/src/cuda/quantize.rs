@@ -12,11 +12,7 @@ impl Cuda {
         let operands = [x, blocks, ids.unwrap_or(x)];
         let buffers = operands.map(|storage| storage.get::<Buffer>().address);
         let launch = quantize::launch(op, [buffers[0], buffers[1]], true);
-        // Compile before taking the queue, so that other threads go on.
-        self.context().function(&launch.kernel)?;
-        self.queue.submit(operands, 0, |stream, _| {
-            // SAFETY: the views lie within their buffers, and the kernel waits for the previous one before it reads.
-            unsafe { self.context().launch(&launch, &buffers, stream, self.dependent) }
-        })
+        // SAFETY: the views lie within their buffers.
+        unsafe { self.launch(&launch, &buffers, operands) }
     }
 }

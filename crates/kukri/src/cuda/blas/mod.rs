@@ -119,10 +119,8 @@ impl Cuda {
             let to = View::contiguous(from.dtype(), &shape)?;
             let buffer = self.allocate(to.element_count())?;
             let (launch, addresses) = pad_bytes(&from, &to, [source, &buffer].map(|it| it.get::<Buffer>().address));
-            self.context().function(&launch.kernel)?;
-            // SAFETY: both views lie within their buffers, and the kernel waits for the previous one.
-            let launch = |stream, _| unsafe { self.context().launch(&launch, &addresses, stream, self.dependent) };
-            self.queue.submit([source, &buffer], 0, launch)?;
+            // SAFETY: both views lie within their buffers.
+            unsafe { self.launch(&launch, &addresses, [source, &buffer]) }?;
             (buffer, to)
         } else {
             let to = View::contiguous(from.dtype(), &shape)?;
