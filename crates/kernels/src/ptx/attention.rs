@@ -99,12 +99,6 @@ pub fn send<T: CubePrimitive>(wanted: bool, address: u32, values: T, barrier: u3
     );
 }
 
-/// Starts to bring whole granules to L2. It came with dependent launch.
-#[cube]
-pub fn prefetch_bytes(address: u64, bytes: u32) {
-    gpu_asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(_) l(address), in(_) r(bytes));
-}
-
 /// As [`super::load_matrices`], with each matrix transposed.
 #[cube]
 pub fn load_transposed_matrices(address: u32) -> U32x4 {

@@ -95,7 +95,7 @@ pub fn copy_bytes(to: u32, from: u64, bytes: u32, barrier: u32, policy: u64) {
     );
 }
 
-/// Into L2.
+/// Starts to bring whole granules of 16 bytes to L2.
 #[cube]
 pub fn prefetch_bytes(from: u64, bytes: u32) {
     gpu_asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(_) l(from), in(_) r(bytes));
