@@ -93,10 +93,6 @@ impl Problem {
         }
         let (is_crowded, is_lone) =
             (self.caches * splits > gpu.multiprocessors / 2, tile.warps() == 2 && tile.teams == 2);
-        // Few cards have a group for each of eight wide clusters. With one stage, a block has room for two splits.
-        if is_lone && is_crowded && splits == WIDE_CLUSTER && self.keys <= splits * tile.teams * tile.keys {
-            return Some(WarpTile { splits: 2, cluster: splits / 2, stages: 1, ..tile });
-        }
         // Second warps shorten a tile's wait, on schedulers that would be idle.
         let value_warps = if is_lone && self.variant.v.size.is_multiple_of(128) { 2 } else { tile.value_warps };
         let stages = 2..=if is_crowded && tile.row_warps == 1 { 2 } else { 3 };

@@ -108,7 +108,7 @@ impl Call {
                     launch(rows * summaries.count.div_ceil(survey::THREADS / 32), 0)
                 }
                 Kernel::Warps(tile, variant) => {
-                    launch(arguments.items / tile.splits, tile.shared_bytes(variant).max(plan.reserved_bytes))
+                    launch(arguments.items, tile.shared_bytes(variant).max(plan.reserved_bytes))
                 }
                 Kernel::Hopper(tile, variant) => {
                     let map = |(rows, operand)| self.map(rows, operand, tile.keys, arguments.q.address);

@@ -27,7 +27,7 @@ fn owned_rows(rows: u32, #[comptime] tile: WarpTile) -> u32 {
 /// Every thread calls it at the start, and waits for the cluster before [`finish`].
 #[cube]
 pub fn open_inbox(shared: u32, rows: u32, #[comptime] tile: WarpTile, #[comptime] variant: Variant) {
-    let (barrier, splits) = (shared + comptime![tile.inbox_barrier(variant)], comptime![tile.cluster * tile.splits]);
+    let (barrier, splits) = (shared + comptime![tile.inbox_barrier(variant)], comptime![tile.cluster]);
     let bytes = owned_rows(rows, tile) * comptime![splits * Merge::new(variant.v.size, splits).sent_bytes()];
     if warp_index() == 0 {
         if elect() {
@@ -52,7 +52,7 @@ fn receive(
     #[comptime] tile: WarpTile,
     #[comptime] variant: Variant,
 ) {
-    let (splits, pitch) = comptime![(tile.cluster * tile.splits, partial_bytes(variant.v.size))];
+    let (splits, pitch) = comptime![(tile.cluster, partial_bytes(variant.v.size))];
     let merge = comptime![Merge::new(variant.v.size, splits)];
     let parts = comptime![merge.parts()];
     for index in range_stepped(warp_index(), owned_rows(rows, tile) * parts, comptime![tile.warps()]) {
@@ -65,7 +65,6 @@ fn receive(
     }
 }
 
-/// `team` counts through the block's splits.
 #[cube]
 pub fn finish(
     sums: &Array<f32>,
@@ -118,15 +117,14 @@ pub fn finish(
     if comptime![tile.teams > 1] {
         sync_cube();
         let merge = comptime![Merge::new(size, tile.teams)];
-        let (parts, splits, cluster) = comptime![(merge.parts(), tile.splits, tile.cluster)];
-        for index in range_stepped(warp_index(), rows * splits * parts, comptime![tile.warps()]) {
-            let (row, own_split) = (index / parts / splits, index / parts % splits);
-            let first = shared + own_split * comptime![tile.teams * team_bytes] + row * pitch;
-            let split = item.split / splits * splits + own_split;
+        let (parts, cluster) = comptime![(merge.parts(), tile.cluster)];
+        for index in range_stepped(warp_index(), rows * parts, comptime![tile.warps()]) {
+            let (row, split) = (index / parts, item.split);
+            let first = shared + row * pitch;
             let mut run = Run::new(index % parts, merge);
             merge::add::<u32>(&mut run, first, team_bytes, comptime![tile.teams].runtime());
             if comptime![cluster > 1] {
-                let slot = shared + comptime![tile.inbox(variant)] + (row / cluster * cluster * splits + split) * pitch;
+                let slot = shared + comptime![tile.inbox(variant)] + (row / cluster * cluster + split) * pitch;
                 let barrier = shared + comptime![tile.inbox_barrier(variant)];
                 run.send(in_block(slot, row % cluster), in_block(barrier, row % cluster));
             } else {

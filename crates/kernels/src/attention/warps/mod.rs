@@ -33,7 +33,7 @@ struct Role {
 
 #[cube]
 pub fn attend(arguments: &Arguments, #[comptime] tile: WarpTile, #[comptime] variant: Variant) {
-    let (teams, team_warps, warp_rows) = comptime![(tile.teams, tile.team_warps(), tile.strips * STRIP)];
+    let (team_warps, warp_rows) = comptime![(tile.team_warps(), tile.strips * STRIP)];
     let [key_area, value_area] = comptime![tile.areas(variant)];
     let (shared, warp) = (declare_shared(), warp_index());
     // Each scheduler has warps of every team, and where rows are few it has one of those that multiply.
@@ -43,7 +43,9 @@ pub fn attend(arguments: &Arguments, #[comptime] tile: WarpTile, #[comptime] var
     let first_panel = member % comptime![tile.value_warps] * comptime![tile.own_panels(variant.v)];
     let role = Role { shared, team, first_row, first_panel };
 
-    let place = own_place(CUBE_POS_X, team, arguments, tile);
+    // A constant where there is one team, which saves registers.
+    let walker = team % comptime![tile.teams];
+    let place = own_place(CUBE_POS_X, arguments, tile);
     let rows = place.rows(arguments);
     // All that can be done before the previous kernel ends goes by the lengths as they are now, which seldom change.
     let mut guess = Lengths::read(place.entry, arguments);
@@ -56,13 +58,13 @@ pub fn attend(arguments: &Arguments, #[comptime] tile: WarpTile, #[comptime] var
         let values = Supply::new(memory, key_share(member, tile, variant), &arguments.v, &item, arguments, value_area);
         let starts_early = has_dependent_launch();
         if comptime![starts_early] {
-            let mut unmasked = Walk::new(&item, team % teams, arguments, comptime![tile.keys], comptime![None]);
+            let mut unmasked = Walk::new(&item, walker, arguments, comptime![tile.keys], comptime![None]);
             supply::prefetch(&mut unmasked, &keys, &values, &item, arguments);
         }
         launch_dependents();
         wait_for_previous_kernel();
         let lengths = Lengths::read(afresh(place.entry, comptime![tile.direct && tile.strips > 1]), arguments);
-        let mut ahead = Walk::new(&item, team % teams, arguments, comptime![tile.keys], comptime![variant.mask]);
+        let mut ahead = Walk::new(&item, walker, arguments, comptime![tile.keys], comptime![variant.mask]);
         let mut walk = ahead.twin();
         for stage in 0..comptime![tile.flying_stages()] {
             fetch_next(&mut ahead, &keys, &values, stage, &item, arguments);
@@ -86,12 +88,8 @@ pub fn attend(arguments: &Arguments, #[comptime] tile: WarpTile, #[comptime] var
 }
 
 #[cube]
-fn own_place(block: u32, team: u32, arguments: &Arguments, #[comptime] tile: WarpTile) -> Place {
-    if comptime![tile.splits * tile.cluster > 1] {
-        Place::among_splits(block * comptime![tile.splits] + team / comptime![tile.teams], arguments)
-    } else {
-        Place::numbered(block, arguments)
-    }
+fn own_place(block: u32, arguments: &Arguments, #[comptime] tile: WarpTile) -> Place {
+    if comptime![tile.cluster > 1] { Place::among_splits(block, arguments) } else { Place::numbered(block, arguments) }
 }
 
 /// Where registers are tight, what follows from `value` is found here and not kept from before.
@@ -174,7 +172,7 @@ fn work(
     }
     // Finding the item again frees its registers for the loop.
     let index = afresh(CUBE_POS_X, comptime![tile.is_tight(variant)]);
-    let place = own_place(index, role.team, arguments, tile);
+    let place = own_place(index, arguments, tile);
     let item = Item::new(&place, &Lengths { queries: item.queries, keys: item.keys }, arguments);
     let (rows, first_column) = (place.rows(arguments), role.first_panel * comptime![LINE_BYTES / 2]);
     finish::finish(&sums, &softmax, shared, rows, role.team, first_row, first_column, &item, arguments, tile, variant);
@@ -186,7 +184,7 @@ fn sync_team(team: u32, #[comptime] tile: WarpTile) {
         sync_warp();
     } else {
         #[unroll]
-        for index in 0..comptime![tile.splits * tile.teams] {
+        for index in 0..comptime![tile.teams] {
             sync_named_if(team == index, comptime![1 + index], comptime![tile.team_warps()]);
         }
     }

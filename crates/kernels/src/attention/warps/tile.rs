@@ -11,11 +11,9 @@ const ALIGNMENT: u32 = 8 * LINE_BYTES;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct WarpTile {
     pub keys: u32,
-    /// Of one split.
     pub teams: u32,
-    /// The splits of a block. More than one, or a cluster, needs several teams and a single tile of rows.
-    pub splits: u32,
-    /// Blocks that have all the splits of a cache, and merge them. With one, another kernel does that.
+    /// Blocks that have all the splits of a cache, and merge them. More than one needs several teams and a single tile
+    /// of rows.
     pub cluster: u32,
     /// A team's warps that take different rows, and the strips of 16 rows that each takes.
     pub row_warps: u32,
@@ -43,17 +41,8 @@ pub(super) struct Area {
 
 impl WarpTile {
     /// One warp, which the planner's tiles differ from.
-    pub(crate) const PLAIN: WarpTile = WarpTile {
-        keys: 16,
-        teams: 1,
-        splits: 1,
-        cluster: 1,
-        row_warps: 1,
-        strips: 1,
-        value_warps: 1,
-        stages: 2,
-        direct: false,
-    };
+    pub(crate) const PLAIN: WarpTile =
+        WarpTile { keys: 16, teams: 1, cluster: 1, row_warps: 1, strips: 1, value_warps: 1, stages: 2, direct: false };
 
     pub(crate) fn shape(self) -> Shape {
         Shape { cluster: self.cluster, ..Shape::new("kukri_attention_warps", 32 * self.warps(), 1) }
@@ -64,7 +53,7 @@ impl WarpTile {
     }
 
     pub(crate) fn warps(self) -> u32 {
-        self.splits * self.teams * self.team_warps()
+        self.teams * self.team_warps()
     }
 
     pub(crate) fn team_warps(self) -> u32 {
@@ -133,13 +122,13 @@ impl WarpTile {
 
     /// At the end all before it holds the teams' partial results. Other blocks may write here at any time.
     pub(super) fn inbox(self, variant: Variant) -> u32 {
-        let teams = self.splits * self.teams;
+        let teams = self.teams;
         let partials = if teams > 1 { teams * self.rows() * partial_bytes(variant.v.size) } else { 0 };
         partials.max(self.first_team(variant) + teams * self.areas(variant)[1].end)
     }
 
     pub(super) fn inbox_barrier(self, variant: Variant) -> u32 {
-        self.inbox(variant) + self.rows().next_multiple_of(self.cluster) * self.splits * partial_bytes(variant.v.size)
+        self.inbox(variant) + self.rows().next_multiple_of(self.cluster) * partial_bytes(variant.v.size)
     }
 
     pub(crate) fn shared_bytes(self, variant: Variant) -> u32 {
