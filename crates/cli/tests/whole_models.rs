@@ -56,6 +56,16 @@ fn perplexity_ends_with_its_figure() {
 }
 
 #[test]
+fn perplexity_is_the_same_for_a_file_saved_on_windows() {
+    let (folder, lines) = (folder(), ["The first line of a text,", "and the second,", "and a third."]);
+    let figures = [("", "\n"), ("\u{feff}", "\r\n")].map(|(mark, line_break)| {
+        std::fs::write(folder.path().join("lines"), [mark, &lines.join(line_break), line_break].concat()).unwrap();
+        succeed(&folder, "perplexity -f lines -c 10")[0].clone()
+    });
+    assert_eq!(figures[0], figures[1]);
+}
+
+#[test]
 fn bench_model_has_a_row_for_each_test_and_depth() {
     let [table, _] = succeed(&folder(), "bench model -p 8,0 -n 3 -d 0,5 -r 2 -fa 0 -o json");
     assert_eq!(columns(&table, &["n_prompt", "n_gen", "depth"]), json!([[8, 0, 0], [0, 3, 0], [8, 0, 5], [0, 3, 5]]));

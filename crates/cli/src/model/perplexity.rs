@@ -41,6 +41,8 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
     let bytes = fs::read(file).map_err(|error| anyhow!("{file:?}: {error}: check the path and its permissions"))?;
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(!is_malformed, "{file:?} is not UTF-8 text: save it as that");
+    // As a file that is opened as text reads on Windows, so that the figure does not depend on where it was saved.
+    let text = text.replace("\r\n", "\n");
     // llama.cpp drops the line break that ends a file.
     let text = text.strip_suffix('\n').unwrap_or(&text);
     let (opened, text) = args.model.open(|_, tokenizer| Ok(PerplexityText::new(&tokenizer()?, text, context)?))?;
