@@ -55,6 +55,11 @@ impl Device {
         Device(cpu::portable())
     }
 
+    /// The same with AVX2 and nothing newer, if it has that.
+    pub fn avx2_cpu() -> Option<Device> {
+        cpu::avx2().map(Device)
+    }
+
     pub fn cuda(index: usize) -> Result<Device> {
         cuda::open(index)
     }

@@ -45,10 +45,18 @@ pub(crate) use memory::zeroed;
 /// The backend for the widest instruction set that this processor has.
 pub(crate) fn best() -> Arc<dyn Backend> {
     #[cfg(target_arch = "x86_64")]
-    if let Some(avx2) = simd::Avx2::detect() {
-        return Arc::new(Cpu(avx2));
+    if let Some(vnni) = simd::Vnni::detect() {
+        return Arc::new(Cpu(vnni));
     }
-    portable()
+    avx2().unwrap_or_else(portable)
+}
+
+pub(crate) fn avx2() -> Option<Arc<dyn Backend>> {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = simd::Avx2::detect() {
+        return Some(Arc::new(Cpu(avx2)));
+    }
+    None
 }
 
 pub(crate) fn portable() -> Arc<dyn Backend> {

@@ -96,6 +96,10 @@ impl Suite {
     fn new() -> Suite {
         let cpu = Target { name: "cpu", device: Ok(Device::cpu()), absent: false };
         let portable = Target { name: "portable_cpu", device: Ok(Device::portable_cpu()), absent: false };
+        // Where AVX2 is the widest set, `cpu` tests it.
+        let set = |device: &Device| device.info().ok().map(|info| info.kernels);
+        let narrower = Device::avx2_cpu().filter(|avx2| set(avx2) != set(&Device::cpu()));
+        let avx2 = Target { name: "avx2_cpu", absent: narrower.is_none(), device: narrower.ok_or_else(String::new) };
         let kernels = std::env::var("KUKRI_TEST_KERNELS").map(|name| name.parse().expect("KUKRI_TEST_KERNELS")).ok();
         let cuda = Target {
             name: "cuda",
@@ -104,7 +108,7 @@ impl Suite {
                 .map_err(|error| error.to_string()),
             absent: Device::list().is_ok_and(|devices| !devices.contains(&DeviceId::Cuda(0))),
         };
-        Suite { targets: vec![cpu, portable, cuda], trials: Vec::new() }
+        Suite { targets: vec![cpu, avx2, portable, cuda], trials: Vec::new() }
     }
 
     /// Adds a test for each device.

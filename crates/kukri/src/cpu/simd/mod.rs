@@ -1,14 +1,14 @@
 //! The few vector operations in which the kernels are written. A lane is a row of the weight.
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
 mod math;
 mod portable;
-
 #[cfg(target_arch = "x86_64")]
-pub use avx2::Avx2;
+mod x86;
+
 pub use math::{exp, tanh};
 pub use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub use x86::{Avx2, Vnni};
 
 pub const LANES: usize = 8;
 

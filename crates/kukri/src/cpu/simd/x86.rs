@@ -1,17 +1,41 @@
 //! AVX2 with BMI2, FMA and F16C: Intel since Haswell, AMD since Excavator.
+//!
+//! With AVX-512 and VNNI, as on Ice Lake and Zen 4, the same vectors have twice the registers and a dot product of bytes.
 
 use super::{GATHER_LEN, LANES, Lanes, Quad, Run, Simd, Word, steps_in_16_bits};
 use bytemuck::cast;
 use std::arch::x86_64::*;
 
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct X86<const VNNI: bool>(());
 
-impl Avx2 {
-    pub fn detect() -> Option<Avx2> {
-        let present = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
-        (present && is_x86_feature_detected!("bmi2") && is_x86_feature_detected!("f16c")).then_some(Avx2(()))
+pub type Avx2 = X86<false>;
+pub type Vnni = X86<true>;
+
+impl<const VNNI: bool> X86<VNNI> {
+    pub fn detect() -> Option<Self> {
+        use std::is_x86_feature_detected as has;
+        let has_vnni = has!("avx512vl") && has!("avx512bw") && has!("avx512dq") && has!("avx512vnni");
+        (has!("avx2") && has!("fma") && has!("bmi2") && has!("f16c") && (has_vnni || !VNNI)).then_some(X86(()))
     }
+}
+
+/// Calls `kernel` from a function that is compiled for the instruction set.
+macro_rules! with_features {
+    ($(#[$inlining:meta])? $kernel:ident) => {{
+        $(#[$inlining])?
+        #[target_feature(enable = "avx2,bmi2,fma,f16c")]
+        fn avx2<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        $(#[$inlining])?
+        #[target_feature(enable = "avx2,bmi2,fma,f16c,avx512vl,avx512bw,avx512dq,avx512vnni")]
+        fn vnni<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `self` exists, so `X86::detect` found these instructions.
+        unsafe { if VNNI { vnni($kernel) } else { avx2($kernel) } }
+    }};
 }
 
 /// Methods whose bodies may use the instruction set, and nothing else that is unsafe.
@@ -19,14 +43,14 @@ macro_rules! intrinsics {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
         fn $name(self, $($argument: $type),*) $(-> $result)? {
-            // SAFETY: `self` exists, so `Avx2::detect` found these instructions.
+            // SAFETY: `self` exists, so `X86::detect` found these instructions.
             unsafe { $body }
         }
     )*};
 }
 
-impl Simd for Avx2 {
-    const NAME: &'static str = "avx2";
+impl<const VNNI: bool> Simd for X86<VNNI> {
+    const NAME: &'static str = if VNNI { "avx512-vnni" } else { "avx2" };
     const IS_NATIVE: bool = true;
 
     type Ints = __m256i;
@@ -34,23 +58,15 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,bmi2,fma,f16c")]
-        fn with_features<R>(kernel: impl FnOnce() -> R) -> R {
-            kernel()
-        }
-        // SAFETY: `self` exists, so `Avx2::detect` found these instructions.
-        unsafe { with_features(kernel) }
+        with_features!(kernel)
     }
 
     #[inline(always)]
     fn run_apart(self, kernel: impl FnOnce()) {
-        #[inline(never)]
-        #[target_feature(enable = "avx2,bmi2,fma,f16c")]
-        fn with_features(kernel: impl FnOnce()) {
-            kernel()
-        }
-        // SAFETY: `self` exists, so `Avx2::detect` found these instructions.
-        unsafe { with_features(kernel) }
+        with_features!(
+            #[inline(never)]
+            kernel
+        )
     }
 
     #[inline(always)]
@@ -66,7 +82,7 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn gather(self, table: &[u32; GATHER_LEN], indices: __m256i) -> __m256i {
         let indices = self.and(indices, self.splat_int(GATHER_LEN as u32 - 1));
-        // SAFETY: `self` exists, so `Avx2::detect` found the instruction, and the mask keeps it within the table.
+        // SAFETY: `self` exists, so `X86::detect` found the instruction, and the mask keeps it within the table.
         unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices) }
     }
 
@@ -144,18 +160,20 @@ impl Simd for Avx2 {
             let (mut wide, mut narrow) = (_mm256_setzero_si256(), _mm256_setzero_si256());
             for step in 0..codes.len() {
                 let (code, x) = (codes[step], _mm256_set1_epi32(cast(x[step])));
-                let pairs = match bits {
-                    // The instruction takes one side as unsigned, and would saturate on 255: x takes the code's sign.
-                    8 => _mm256_maddubs_epi16(_mm256_abs_epi8(code), _mm256_sign_epi8(x, code)),
-                    _ => _mm256_maddubs_epi16(code, x),
-                };
-                narrow = _mm256_add_epi16(narrow, pairs);
+                // The instructions take one side as unsigned, and one would saturate on 255: x takes the code's sign.
+                let (code, x) = if bits == 8 { (_mm256_abs_epi8(code), _mm256_sign_epi8(x, code)) } else { (code, x) };
+                if VNNI {
+                    // Two sums take turns, since each instruction waits for the one before.
+                    (wide, narrow) = (narrow, _mm256_dpbusd_epi32(wide, code, x));
+                    continue;
+                }
+                narrow = _mm256_add_epi16(narrow, _mm256_maddubs_epi16(code, x));
                 if (step + 1) % steps_in_16_bits(bits) == 0 || step + 1 == codes.len() {
                     wide = _mm256_add_epi32(wide, _mm256_madd_epi16(narrow, _mm256_set1_epi16(1)));
                     narrow = _mm256_setzero_si256();
                 }
             }
-            wide
+            _mm256_add_epi32(wide, narrow)
         }
     }
 }
