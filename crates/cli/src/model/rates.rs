@@ -1,6 +1,6 @@
 //! `kukri bench model`.
 
-use super::samples::{Stand, Times};
+use super::samples::{Stand, Times, milliseconds};
 use super::{Flags, tokens};
 use crate::progress::Progress;
 use crate::table::{Cell, Column, Output};
@@ -41,9 +41,9 @@ const COLUMNS: &[Column<Row>] = &[
     ("n_gen", |row| Cell::integer(row.decoded)),
     ("depth", |row| Cell::integer(row.depth)),
     ("tokens_per_second", |row| Cell::decimal((row.prompt + row.decoded) as f64 / row.times.mean, 1)),
-    ("avg_ms", |row| Cell::decimal(row.times.mean * 1e3, 3)),
-    ("stddev_ms", |row| Cell::decimal(row.times.deviation * 1e3, 3)),
-    ("median_ms", |row| Cell::decimal(row.times.median * 1e3, 3)),
+    ("avg_ms", |row| milliseconds(row.times.mean)),
+    ("stddev_ms", |row| milliseconds(row.times.deviation)),
+    ("median_ms", |row| milliseconds(row.times.median)),
 ];
 
 pub fn run(args: &Args, output: Output) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Timing a model by the wall clock, on random tokens.
 
 use crate::bench::median;
+use crate::table::Cell;
 use anyhow::Result;
 use kukri_models::{Model, Session};
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
@@ -66,4 +67,13 @@ impl<'a> Stand<'a> {
     fn tokens(&mut self, count: usize) -> Vec<u32> {
         (0..count).map(|_| self.rng.random_range(0..self.vocabulary)).collect()
     }
+}
+
+/// Checks a draft: every token's logits come to the host.
+pub fn verify(session: &mut Session, tokens: &[u32]) -> kukri_models::Result<()> {
+    session.logits(tokens, tokens.len()).map(drop)
+}
+
+pub fn milliseconds(seconds: f64) -> Cell {
+    Cell::decimal(seconds * 1e3, 3)
 }

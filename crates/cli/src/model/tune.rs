@@ -1,6 +1,6 @@
 //! `kukri tune`.
 
-use super::samples::Stand;
+use super::samples::{Stand, verify};
 use super::{Flags, tokens};
 use crate::progress::Progress;
 use crate::table::{Cell, Column, Output};
@@ -35,7 +35,7 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
     let model = opened.load(args.depth + longest)?;
     let mut stand = Stand::new(&model, args.depth, longest)?;
     for &count in &counts {
-        stand.time([count; 2], 1, |session, tokens| session.logits(tokens, tokens.len()).map(drop))?;
+        stand.time([count; 2], 1, verify)?;
     }
     let graphs: Vec<_> = stand.session.graphs().take(counts.len()).collect();
     ensure!(

@@ -2,13 +2,13 @@
 
 mod plot;
 
-use super::samples::{Stand, Times};
+use super::samples::{Stand, Times, milliseconds, verify};
 use super::{Flags, tokens};
 use crate::progress::Progress;
 use crate::table::{Cell, Column, Output};
 use anyhow::{Result, anyhow, ensure};
 use kukri::Profile;
-use kukri_models::{Session, Wanted};
+use kukri_models::Wanted;
 use std::{fs, path::PathBuf, time::Duration};
 
 /// The chances that a token of a draft is right, if those before it are.
@@ -110,10 +110,6 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
     output.append(&format!("Best draft lengths, if drafting is free:\n{}", advice.collect::<Vec<_>>().join("\n")))
 }
 
-fn verify(session: &mut Session, tokens: &[u32]) -> kukri_models::Result<()> {
-    session.logits(tokens, tokens.len()).map(drop)
-}
-
 /// Of N tokens that are verified, the first is the model's own and N - 1 are the draft.
 fn best_draft(curve: &[Row], rate: f64) -> String {
     let gain = |row: &Row| (row.tokens - 1, (1.0 - rate.powf(row.tokens as f64)) / (1.0 - rate) / row.relative_cost());
@@ -130,8 +126,4 @@ impl Row {
     fn part(&self, time: impl Fn(Profile) -> Duration) -> Cell {
         Cell::optional(self.profile, |profile| milliseconds(time(profile).as_secs_f64()))
     }
-}
-
-fn milliseconds(seconds: f64) -> Cell {
-    Cell::decimal(seconds * 1e3, 3)
 }
