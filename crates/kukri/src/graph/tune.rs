@@ -36,7 +36,7 @@ pub struct Trial {
 
 /// Tunes the products of graphs on one GPU, and saves a profile, whose path it returns.
 ///
-/// Graphs and eager calls pick the profile up from then on, in any process. A token keeps the same bits alone and among
+/// Graphs pick the profile up from then on, in any process. A token keeps the same bits alone and among
 /// up to 16, though they may differ from those without a profile. The graphs run many times meanwhile.
 pub fn tune(graphs: &[&Graph], mut report: impl FnMut(Trial)) -> Result<PathBuf> {
     let needs_one = || kukri_ops::Error::Setting("there is no graph to tune: record one first".into());
