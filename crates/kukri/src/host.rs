@@ -2,7 +2,6 @@
 
 use crate::backend::HostMemory;
 use crate::{DType, Result, Tensor};
-use kukri_ops::View;
 use std::fmt;
 
 /// Where [`Tensor::read`] puts values. It grows as needed, and a GPU writes to it at the bus's full speed.
@@ -24,14 +23,19 @@ impl Tensor {
             None => backend.host_memory(count)?,
         };
         let values = &mut host.0.insert(memory)[..count];
-        let dense = View::contiguous(DType::F32, self.shape())?;
-        let mut axes = self.shape().iter().zip(self.strides().iter().zip(dense.strides()));
-        if count > 0 && self.dtype() == DType::F32 && axes.all(|(&len, (own, dense))| len == 1 || own == dense) {
+        if count > 0 && self.dtype() == DType::F32 && self.is_contiguous() {
             backend.download(self.storage.settled()?, self.view.byte_span().start, bytemuck::cast_slice_mut(values))?;
         } else {
             values.copy_from_slice(&self.to_f32()?);
         }
         Ok(values)
+    }
+
+    /// Whether the elements are in row-major order with no gaps, as those of an empty tensor are.
+    pub(crate) fn is_contiguous(&self) -> bool {
+        let mut axes = self.shape().iter().zip(self.strides()).rev();
+        let follows = |run: usize, (&len, &stride): (&usize, &usize)| (len == 1 || stride == run).then_some(run * len);
+        self.view.element_count() == 0 || axes.try_fold(1, follows).is_some()
     }
 }
 

@@ -19,6 +19,7 @@ mod cpu;
 pub mod cuda;
 mod device;
 mod error;
+mod foreign;
 mod graph;
 mod host;
 mod indices;
@@ -28,6 +29,7 @@ mod rank;
 mod step;
 mod storage;
 mod tensor;
+mod transposed;
 mod weight;
 
 /// Runs the examples in the manual as tests.
@@ -53,4 +55,5 @@ pub use indices::Indices;
 pub use linear::{Linear, linear, moe_linear};
 pub use ops::{Activation, Alibi, Precision};
 pub use tensor::Tensor;
+pub use transposed::{linear_transposed, linear_transposed_into};
 pub use weight::Weight;

@@ -83,14 +83,30 @@ impl Weight {
         self.lookup(Some(&ids.0), dtype)
     }
 
-    fn lookup(&self, ids: Option<&Tensor>, dtype: DType) -> Result<Tensor> {
+    pub(crate) fn lookup(&self, ids: Option<&Tensor>, dtype: DType) -> Result<Tensor> {
         let (device, ids_view) = (ids.map_or(&self.device, Tensor::device), ids.map(|ids| &ids.view));
         let y = Tensor::unwritten(device, &LookupOp::output_shape(&self.view, ids_view), dtype)?;
-        let op = LookupOp::new(self.view, ids_view, &y.view)?;
-        if op.y.rows > 0 {
-            device.submit(Op::Lookup(op), &[Some(&self.storage), ids.map(|ids| &ids.storage)], &y.storage)?;
+        self.write_rows(ids, &y).map(|()| y)
+    }
+
+    /// [`Weight::rows`], or with no ids every row, into a contiguous `y`, in its type and on its handle.
+    pub fn rows_into(&self, ids: Option<&Indices>, y: &Tensor) -> Result<()> {
+        ids.map(|ids| self.device.check_holds("the tensor of ids", ids.device())).transpose()?;
+        self.device.check_holds("the output", &y.device)?;
+        let shape = LookupOp::output_shape(&self.view, ids.map(|ids| &ids.0.view));
+        if y.shape() != shape || !y.is_contiguous() {
+            let (actual, needs) = (y.shape().to_vec(), format!("{shape:?}, with no gaps"));
+            return Err(kukri_ops::Error::Mismatch { operand: "the output", actual, needs }.into());
         }
-        Ok(y)
+        self.write_rows(ids.map(|ids| &ids.0), y)
+    }
+
+    fn write_rows(&self, ids: Option<&Tensor>, y: &Tensor) -> Result<()> {
+        let op = LookupOp::new(self.view, ids.map(|ids| &ids.view), &y.view)?;
+        if op.y.rows == 0 {
+            return Ok(());
+        }
+        y.device.submit(Op::Lookup(op), &[Some(&self.storage), ids.map(|ids| &ids.storage)], &y.storage)
     }
 }
 

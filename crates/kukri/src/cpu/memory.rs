@@ -108,28 +108,54 @@ impl Deref for Aligned {
     }
 }
 
-/// A tensor's memory, in words so that every element type is aligned.
-pub struct Buffer(Aligned);
+/// A tensor's memory, aligned to its elements.
+pub struct Buffer(Memory);
+
+enum Memory {
+    Own(Aligned),
+    Foreign(*mut [u8]),
+}
 
 // SAFETY: every access borrows the `Turn`, which one thread holds at a time.
 unsafe impl Sync for Buffer {}
+// SAFETY: the caller's memory belongs to no thread.
+unsafe impl Send for Buffer {}
 
 impl Buffer {
     pub fn zeroed(bytes: usize) -> Result<Buffer> {
-        Aligned::zeroed(bytes.div_ceil(size_of::<u32>())).map(Buffer)
+        Aligned::zeroed(bytes.div_ceil(size_of::<u32>())).map(|words| Buffer(Memory::Own(words)))
+    }
+
+    /// # Safety
+    /// The memory outlives every use of the result, and nothing else writes to it during one.
+    pub unsafe fn foreign(address: usize, bytes: usize) -> Buffer {
+        // An empty array's address may be null, which no slice's may.
+        let start = std::ptr::with_exposed_provenance_mut(if bytes == 0 { align_of::<u32>() } else { address });
+        Buffer(Memory::Foreign(std::ptr::slice_from_raw_parts_mut(start, bytes)))
+    }
+
+    pub fn is_foreign(&self) -> bool {
+        matches!(self.0, Memory::Foreign(_))
+    }
+
+    fn whole(&self) -> *mut [u8] {
+        match &self.0 {
+            Memory::Own(words) => std::ptr::slice_from_raw_parts_mut(words.get().cast(), size_of_val(&**words)),
+            Memory::Foreign(bytes) => *bytes,
+        }
     }
 
     pub fn copy_of(bytes: &[u8]) -> Result<Buffer> {
         let buffer = Buffer::zeroed(bytes.len())?;
         // SAFETY: nothing else has the buffer yet.
-        cast_slice_mut(unsafe { &mut *buffer.0.get() })[..bytes.len()].copy_from_slice(bytes);
+        (unsafe { &mut *buffer.whole() })[..bytes.len()].copy_from_slice(bytes);
         Ok(buffer)
     }
 
-    /// The whole buffer, rounded up to words.
+    /// The whole buffer, which is rounded up to words unless it is foreign.
     pub fn bytes<'a>(&'a self, _turn: &'a mut Turn) -> &'a mut [u8] {
         // SAFETY: no other access can exist while the turn is borrowed exclusively.
-        cast_slice_mut(unsafe { &mut *self.0.get() })
+        unsafe { &mut *self.whole() }
     }
 
     /// The whole buffer, to share among the turn's tasks.
@@ -138,7 +164,7 @@ impl Buffer {
     /// Nothing may write to the buffer while the slice lives.
     pub unsafe fn slice<'a>(&'a self, _turn: &'a Turn) -> &'a [u8] {
         // SAFETY: only this turn's tasks can reach the buffer, and the caller answers for them.
-        cast_slice(unsafe { &*self.0.get() })
+        unsafe { &*self.whole() }
     }
 
     /// Some of the buffer, to share among the turn's tasks.
@@ -146,23 +172,23 @@ impl Buffer {
     /// # Safety
     /// Nothing may write to these bytes while the slice lives.
     pub unsafe fn part<'a>(&'a self, bytes: Range<usize>, _turn: &'a Turn) -> &'a [u8] {
-        assert!(bytes.start <= bytes.end && bytes.end <= size_of_val(&*self.0));
+        assert!(bytes.start <= bytes.end && bytes.end <= self.whole().len());
         // SAFETY: the bytes lie in the buffer, and the caller answers for the turn's tasks.
-        unsafe { slice::from_raw_parts(self.0.get().cast::<u8>().add(bytes.start), bytes.len()) }
+        unsafe { slice::from_raw_parts(self.whole().cast::<u8>().add(bytes.start), bytes.len()) }
     }
 
     /// # Safety
     /// Nothing else may read or write these bytes while the slice lives.
     #[allow(clippy::mut_from_ref)]
     pub unsafe fn slice_mut<'a>(&'a self, bytes: Range<usize>, _turn: &'a Turn) -> &'a mut [u8] {
-        assert!(bytes.start <= bytes.end && bytes.end <= size_of_val(&*self.0));
+        assert!(bytes.start <= bytes.end && bytes.end <= self.whole().len());
         // SAFETY: the bytes lie in the buffer, and the caller has them to itself.
-        unsafe { slice::from_raw_parts_mut(self.0.get().cast::<u8>().add(bytes.start), bytes.len()) }
+        unsafe { slice::from_raw_parts_mut(self.whole().cast::<u8>().add(bytes.start), bytes.len()) }
     }
 
     /// Rows like those of `view`, to share among the turn's tasks.
     pub fn grid<'a>(&'a self, view: View2, _turn: &'a Turn) -> Grid<'a> {
-        Grid { base: self.0.get().cast(), bytes: size_of_val(&*self.0), view, buffer: PhantomData }
+        Grid { base: self.whole().cast(), bytes: self.whole().len(), view, buffer: PhantomData }
     }
 
     /// The ids from element `offset` on, for [`Grid::index`].

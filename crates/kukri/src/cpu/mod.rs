@@ -32,7 +32,6 @@ use crate::backend::{AttentionOperands, Backend, GemmOperands, HostMemory, Linea
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use kernels::Kernels;
 use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, blas::GemmOp, layer::LayerOp};
-use memory::Buffer;
 use packed::Packed;
 use pool::Turn;
 use simd::Simd;
@@ -40,7 +39,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use weights::Weights;
 
-pub(crate) use memory::zeroed;
+pub(crate) use memory::{Buffer, zeroed};
 
 /// The backend for the widest instruction set that this processor has.
 pub(crate) fn best() -> Arc<dyn Backend> {

@@ -3,10 +3,10 @@
 use super::backend::{Cuda, addresses};
 use super::memory::Buffer;
 use super::weights::codebook;
-use crate::backend::{LinearOperands, Storage};
-use crate::{Blocks, Device, Format, Indices, Result, Tensor, Weight};
+use crate::backend::LinearOperands;
+use crate::{Blocks, Device, Format, Indices, Result};
 use kukri_kernels::linear::raw::RawCall;
-use kukri_ops::{LinearOp, WeightView};
+use kukri_ops::LinearOp;
 
 impl Cuda {
     pub fn multiply_blocks(&self, op: &LinearOp, operands: &LinearOperands) -> Result<()> {
@@ -70,10 +70,9 @@ impl Blocks {
         shape: &[usize],
         strides: &[usize],
     ) -> Result<Blocks> {
-        let view = WeightView::raw(format, shape, strides, 0)?;
+        device.as_cuda()?;
         // SAFETY: the caller's promise.
-        let buffer = unsafe { Buffer::borrowed(&device.as_cuda()?.queue.stream, address, view.byte_span().end) };
-        Ok(Blocks(Weight { device: device.clone(), storage: Storage::new(buffer), view, order: None }))
+        unsafe { Blocks::from_pointer(device, address, format, shape, strides) }
     }
 }
 
@@ -81,18 +80,15 @@ impl Indices {
     /// A view of the caller's i32 on the GPU, with strides in elements. Kukri never frees it.
     ///
     /// # Safety
-    /// As for [`Tensor::from_cuda_pointer`].
+    /// As for [`crate::Tensor::from_cuda_pointer`].
     pub unsafe fn from_cuda_pointer(
         device: &Device,
         address: u64,
         shape: &[usize],
         strides: &[usize],
     ) -> Result<Indices> {
-        if !address.is_multiple_of(size_of::<i32>() as u64) {
-            let cause = format!("address {address:#x} is not aligned to i32; check its offset");
-            return Err(kukri_ops::Error::View(cause).into());
-        }
+        device.as_cuda()?;
         // SAFETY: the caller's promise.
-        unsafe { Tensor::from_cuda_pointer(device, address, Indices::CARRIER, shape, strides) }.map(Indices)
+        unsafe { Indices::from_pointer(device, address, shape, strides) }
     }
 }

@@ -1,9 +1,10 @@
 //! Streams, and device memory whose allocation and release are ordered on one.
 
+use super::allocator::{Allocation, Allocator};
 use super::context::{Context, Handle};
 use super::error::{During, Error, query};
 use super::pinned::Pinned;
-use crate::Result;
+use crate::{DeviceId, Result};
 use cudarc::driver::{result, sys};
 use rayon::prelude::*;
 use std::sync::{Arc, Mutex};
@@ -22,6 +23,7 @@ pub(super) struct Stream {
     pub context: &'static Context,
     pub raw: Handle<sys::CUstream>,
     owned: bool,
+    pub allocator: Option<Allocator>,
     /// Memory that a graph of the caller's may use, freed with the stream.
     parked: Mutex<Vec<u64>>,
     /// What copies that nobody has waited for may still be reading.
@@ -32,13 +34,15 @@ impl Stream {
     pub fn new(context: &'static Context) -> Result<Stream, Error> {
         let _bound = context.bind()?;
         let raw = result::stream::create(result::stream::StreamKind::NonBlocking).during("creating a stream")?;
-        Ok(Stream { context, raw: Handle(raw), owned: true, parked: Mutex::default(), sources: Mutex::default() })
+        let (parked, sources) = Default::default();
+        Ok(Stream { context, raw: Handle(raw), owned: true, allocator: None, parked, sources })
     }
 
     /// # Safety
     /// `raw` is a stream of this context that outlives the result.
     pub unsafe fn borrowed(context: &'static Context, raw: sys::CUstream) -> Stream {
-        Stream { context, raw: Handle(raw), owned: false, parked: Mutex::default(), sources: Mutex::default() }
+        let (parked, sources) = Default::default();
+        Stream { context, raw: Handle(raw), owned: false, allocator: None, parked, sources }
     }
 
     pub fn synchronize(&self) -> Result<(), Error> {
@@ -98,10 +102,26 @@ pub(super) struct Buffer {
     pooled: bool,
     /// Whether the memory is the caller's.
     pub borrowed: bool,
+    _allocation: Option<Allocation>,
+}
+
+/// Kernels read a file's rows in aligned pieces of up to 16 bytes.
+fn padded(bytes: usize) -> usize {
+    bytes.max(1).checked_next_multiple_of(16).unwrap_or(bytes)
 }
 
 impl Buffer {
     pub fn allocate(stream: &Arc<Stream>, bytes: usize) -> Result<Buffer> {
+        let (Some(allocator), device @ DeviceId::Cuda(gpu)) = (stream.allocator, stream.context.info.id) else {
+            return Buffer::from_driver(stream, bytes);
+        };
+        let allocation = allocator(gpu, padded(bytes)).ok_or(crate::Error::OutOfMemory { device, bytes })?;
+        let (address, stream) = (allocation.address, stream.clone());
+        Ok(Buffer { address, bytes, stream, pooled: false, borrowed: false, _allocation: Some(allocation) })
+    }
+
+    /// Never from the caller's allocator.
+    pub fn from_driver(stream: &Arc<Stream>, bytes: usize) -> Result<Buffer> {
         let context = stream.context;
         let out_of_memory = || crate::Error::OutOfMemory { device: context.info.id, bytes };
         if bytes as u64 > context.info.memory_bytes {
@@ -110,8 +130,7 @@ impl Buffer {
         // Taken from the pool during a capture, the memory would exist only while the graph runs.
         let pooled = stream.foreign_capture()?.is_none();
         let _bound = context.bind()?;
-        // Kernels read a file's rows in aligned pieces of up to 16 bytes.
-        let (mut address, size) = (0, bytes.max(1).next_multiple_of(16));
+        let (mut address, size) = (0, padded(bytes));
         // SAFETY: the pool and the stream are alive.
         let status = unsafe {
             if pooled {
@@ -127,13 +146,13 @@ impl Buffer {
         if !pooled {
             stream.parked.lock().unwrap().push(address);
         }
-        Ok(Buffer { address, bytes, stream: stream.clone(), pooled, borrowed: false })
+        Ok(Buffer { address, bytes, stream: stream.clone(), pooled, borrowed: false, _allocation: None })
     }
 
     /// # Safety
     /// The memory is on this GPU and outlives every use of the result.
     pub unsafe fn borrowed(stream: &Arc<Stream>, address: u64, bytes: usize) -> Buffer {
-        Buffer { address, bytes, stream: stream.clone(), pooled: false, borrowed: true }
+        Buffer { address, bytes, stream: stream.clone(), pooled: false, borrowed: true, _allocation: None }
     }
 
     /// Copies into the buffer, and waits, since the source may be pinned memory.

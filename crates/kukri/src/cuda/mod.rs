@@ -1,5 +1,6 @@
 //! What only a CUDA device offers: the caller's own streams and memory, graphs, and the choice of kernel.
 
+mod allocator;
 mod attention;
 mod backend;
 mod blas;
@@ -20,6 +21,7 @@ mod quantize;
 mod queue;
 mod weights;
 
+pub use allocator::{Allocation, Allocator};
 pub use compiler::{Compiled, cache_folder, compile, compile_for, nvrtc_version};
 pub use error::Error;
 pub use kukri_kernels as kernels;
@@ -31,7 +33,6 @@ use crate::{DType, Device, Linear, Result, Tensor};
 pub(crate) use backend::Cuda;
 use context::Context;
 use kernels::linear::{Gpu, Plan};
-use kukri_ops::View;
 pub(crate) use layer::address;
 use memory::{Buffer, Stream};
 pub(crate) use planner::{Choice, Planner};
@@ -61,6 +62,15 @@ pub(crate) fn open(index: usize) -> Result<Device> {
         Entry::Vacant(new) => new.insert(Queue::new(Stream::new(Box::leak(Box::new(Context::open(index)?)))?)).clone(),
     };
     Ok(Device(Arc::new(Cuda { queue, dependent: true, kernels: Kernels::Auto, trial: None })))
+}
+
+impl Cuda {
+    /// # Safety
+    /// The memory is on this GPU and outlives every use of the result.
+    pub(crate) unsafe fn borrow(&self, address: u64, bytes: usize) -> Storage {
+        // SAFETY: the caller's promise.
+        Storage::new(unsafe { Buffer::borrowed(&self.queue.stream, address, bytes) })
+    }
 }
 
 impl Device {
@@ -133,16 +143,9 @@ impl Tensor {
         shape: &[usize],
         strides: &[usize],
     ) -> Result<Tensor> {
-        let view = View::new(dtype, shape, strides, 0)?;
-        if !address.is_multiple_of(dtype.size() as u64) {
-            return Err(kukri_ops::Error::View(format!(
-                "address {address:#x} is not aligned to {dtype}; check its offset"
-            ))
-            .into());
-        }
+        device.as_cuda()?;
         // SAFETY: the caller's promise.
-        let buffer = unsafe { Buffer::borrowed(&device.as_cuda()?.queue.stream, address, view.byte_span().end) };
-        Ok(Tensor { device: device.clone(), storage: Storage::new(buffer), view })
+        unsafe { Tensor::from_pointer(device, address, dtype, shape, strides) }
     }
 
     /// The address of the first element in the GPU's memory.

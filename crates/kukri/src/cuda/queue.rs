@@ -53,13 +53,17 @@ impl Queue {
         if self.rehearses {
             return Ok(());
         }
+        if self.stream.borrows_scratch(scratch_bytes)? {
+            let scratch = Buffer::allocate(&self.stream, scratch_bytes)?;
+            return Ok(work(self.stream.raw.0, scratch.address)?);
+        }
         let state = &mut *self.state.lock().unwrap();
         let (stream, scratch, recorded) = match state.recorders.get_mut(&thread::current().id()) {
             Some(recorder) => (recorder.stream.raw, &mut recorder.scratch, Some(&mut recorder.operands)),
             None => (self.stream.raw, state.scratch.entry(self.stream.foreign_capture()?).or_default(), None),
         };
         if scratch_bytes > scratch.as_ref().map_or(0, |scratch| scratch.get::<Buffer>().bytes) {
-            *scratch = Some(Storage::new(Buffer::allocate(&self.stream, scratch_bytes.next_power_of_two())?));
+            *scratch = Some(Storage::new(Buffer::from_driver(&self.stream, scratch_bytes.next_power_of_two())?));
         }
         if let Some(recorded) = recorded {
             recorded.extend(operands.into_iter().cloned().chain(scratch.clone()));

@@ -30,6 +30,7 @@ mod ragged;
 mod raw;
 mod refusals;
 mod stack;
+mod transposed;
 mod views;
 mod weights;
 
@@ -66,6 +67,7 @@ fn main() -> ExitCode {
     ragged::register(&mut suite);
     raw::register(&mut suite);
     refusals::register(&mut suite);
+    transposed::register(&mut suite);
     views::register(&mut suite);
     weights::register(&mut suite);
     libtest_mimic::run(&Arguments::from_args(), suite.trials).exit_code()
