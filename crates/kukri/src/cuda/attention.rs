@@ -19,7 +19,9 @@ fn call(op: &AttentionOp, operands: &AttentionOperands) -> Call {
 impl Cuda {
     pub fn attend(&self, op: &AttentionOp, operands: &AttentionOperands) -> Result<()> {
         let call = call(op, operands);
-        let plan = call.problem.plan(&self.context().gpu(self.kernels)?);
+        let (context, problem @ Problem { caches, group, queries, keys, .. }) = (self.context(), call.problem);
+        let (gpu, digest) = (context.gpu(self.kernels)?, [caches, group, queries, keys].map(u64::from));
+        let plan = context.attention_plans.get_or_insert(digest, (problem, self.kernels), || problem.plan(&gpu));
         // SAFETY: the plan is the planner's own.
         unsafe { self.attend_as_planned(&call, &plan, operands) }
     }

@@ -58,13 +58,6 @@ impl Cuda {
         self.queue.stream.context
     }
 
-    /// # Safety
-    /// `call` describes `operands`.
-    pub unsafe fn multiply(&self, call: Call, operands: &LinearOperands) -> Result<()> {
-        // SAFETY: each plan is the planner's own.
-        call.pieces().iter().try_for_each(|piece| unsafe { self.run(piece, &self.plan(piece)?, operands) })
-    }
-
     pub fn plan(&self, call: &Call) -> Result<Plan> {
         Ok(self.answer(Question::of(call))?[0])
     }
@@ -182,12 +175,7 @@ impl Backend for Cuda {
         if op.ids_offset.is_some() && extent > MAX_EXPERTS {
             return Err(kukri_ops::Error::TooLarge { what: "the number of experts", extent, limit: MAX_EXPERTS }.into());
         }
-        if op.weight.raw_offset().is_some() {
-            return self.suited_to(None).multiply_blocks(op, operands);
-        }
-        let handle = self.suited_to(operands.weight.get::<Packed>().has_low_rank.get().copied());
-        // SAFETY: the call describes these operands.
-        unsafe { handle.multiply(call(op, operands), operands) }
+        self.multiply(op, operands)
     }
 
     fn attention(&self, op: &AttentionOp, operands: &AttentionOperands) -> Result<()> {

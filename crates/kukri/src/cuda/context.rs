@@ -2,15 +2,18 @@
 
 use super::blas::Library;
 use super::compiler::{cache_folder, compile_for};
+use super::eager::Remembered;
 use super::error::{During, Error, query};
+use super::memo::Memo;
 use super::planner::Planner;
+use super::prepared::{config, launch_attribute};
 use crate::{DeviceId, DeviceInfo};
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUfunction_attribute as FunctionAttribute};
 use cudarc::driver::{result, sys};
 use kukri_kernels::linear::{Gpu, Kernels};
-use kukri_kernels::{Architecture, Kernel, Launch, TensorMap};
+use kukri_kernels::{Architecture, Kernel, attention};
 use std::collections::HashMap;
-use std::ffi::{CString, c_void};
+use std::ffi::CString;
 use std::sync::{Arc, Mutex, OnceLock};
 
 const OLDEST_DRIVER: i32 = 12080;
@@ -40,6 +43,8 @@ pub(super) struct Context {
     gpu: OnceLock<Gpu>,
     pub planner: Mutex<Arc<Planner>>,
     pub cublas: Library,
+    pub products: Remembered,
+    pub attention_plans: Memo<(attention::Problem, Kernels), attention::Plan>,
 }
 
 /// While this lives, the thread's driver calls go to one context, and may run beside someone's graph capture.
@@ -121,9 +126,21 @@ impl Context {
             let (threshold, mut reserve) =
                 (sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, POOL_RESERVE_BYTES);
             sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut reserve).cast()).during("creating a memory pool")?;
-            let (functions, gpu, cublas) = Default::default();
-            let planner = Mutex::new(Arc::new(Planner::load(&info.name)));
-            Ok(Context { info, architecture, device, raw, pool: Handle(pool), functions, gpu, planner, cublas })
+            let (functions, gpu, cublas, products, attention_plans) = Default::default();
+            let (pool, planner) = (Handle(pool), Mutex::new(Arc::new(Planner::load(&info.name))));
+            Ok(Context {
+                info,
+                architecture,
+                device,
+                raw,
+                pool,
+                functions,
+                gpu,
+                planner,
+                cublas,
+                products,
+                attention_plans,
+            })
         }
     }
 
@@ -227,83 +244,5 @@ impl Context {
                     as u32;
         }
         Ok(clusters)
-    }
-
-    /// Queues a launch. A `dependent` one may start before the stream's previous kernel ends.
-    ///
-    /// # Safety
-    /// The buffers, and the addresses among the scalars, are what the kernel needs and stay valid until it has
-    /// run. A dependent kernel waits for the previous one itself.
-    pub unsafe fn launch(
-        &self,
-        launch: &Launch,
-        buffers: &[u64],
-        stream: sys::CUstream,
-        dependent: bool,
-    ) -> Result<(), Error> {
-        let (function, shape) = (self.function(&launch.kernel)?, launch.kernel.shape());
-        let _bound = self.bind()?;
-        let (maps, no_metadata) = (launch.tensor_maps.iter().map(encode).collect::<Result<Vec<_>, _>>()?, 0u64);
-        let mut parameters: Vec<*const c_void> = Vec::new();
-        parameters.extend(maps.iter().map(|map| std::ptr::from_ref(map).cast()));
-        parameters.extend(maps.first().map(|_| (&raw const no_metadata).cast()));
-        parameters.extend(buffers[..shape.buffers].iter().map(|address| std::ptr::from_ref(address).cast()));
-        parameters.push(launch.scalars.as_ptr().cast());
-        let mut overlap =
-            launch_attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
-        let dependent = dependent && self.architecture.has_dependent_launch();
-        overlap.value.programmaticStreamSerializationAllowed = 1;
-        let config =
-            config(launch.blocks, shape.threads, launch.shared_bytes, stream, dependent.then_some(&mut overlap));
-        // SAFETY: the parameters are laid out as `Launch` says, and the driver copies them; the caller promises the rest.
-        unsafe { sys::cuLaunchKernelEx(&config, function.0, parameters.as_mut_ptr().cast(), std::ptr::null_mut()) }
-            .during("launching a kernel")
-    }
-}
-
-fn launch_attribute(id: sys::CUlaunchAttributeID) -> sys::CUlaunchAttribute {
-    sys::CUlaunchAttribute { id, pad: [0; 4], value: sys::CUlaunchAttributeValue { pad: [0; 64] } }
-}
-
-fn config(
-    blocks: u32,
-    threads: u32,
-    shared_bytes: u32,
-    stream: sys::CUstream,
-    attribute: Option<&mut sys::CUlaunchAttribute>,
-) -> sys::CUlaunchConfig {
-    sys::CUlaunchConfig {
-        gridDimX: blocks,
-        gridDimY: 1,
-        gridDimZ: 1,
-        blockDimX: threads,
-        blockDimY: 1,
-        blockDimZ: 1,
-        sharedMemBytes: shared_bytes,
-        hStream: stream,
-        numAttrs: attribute.is_some().into(),
-        attrs: attribute.map_or(std::ptr::null_mut(), std::ptr::from_mut),
-    }
-}
-
-fn encode(map: &TensorMap) -> Result<sys::CUtensorMap, Error> {
-    // SAFETY: the arrays have the lengths that the rank needs, and the address is only recorded.
-    unsafe {
-        query("describing an operand", |out| {
-            sys::cuTensorMapEncodeTiled(
-                out,
-                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
-                map.lengths.len() as u32,
-                map.address as *mut c_void,
-                map.lengths.as_ptr(),
-                map.strides.as_ptr(),
-                map.box_lengths.as_ptr(),
-                [1; 5].as_ptr(),
-                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
-        })
     }
 }
