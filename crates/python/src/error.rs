@@ -1,0 +1,27 @@
+//! From the library's errors to Python's.
+
+use kukri::formats::{self, FileProblem};
+use kukri::{Error, cuda};
+use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+
+pub fn raise(error: impl Into<Error>) -> PyErr {
+    let error = error.into();
+    let message = error.to_string();
+    match error {
+        Error::Format(formats::Error::File { problem: FileProblem::Unreadable(cause), .. }) => {
+            std::io::Error::new(cause.kind(), message).into()
+        }
+        // Programs recover from PyTorch's own exception, which also says where the memory went.
+        Error::OutOfMemory { .. } | Error::Format(formats::Error::OutOfMemory { .. }) => {
+            crate::torch::allocation_failure().unwrap_or_else(|| PyMemoryError::new_err(message))
+        }
+        Error::Cuda(cause) if !matches!(cause, cuda::Error::NoDevice { .. }) => PyRuntimeError::new_err(message),
+        _ => PyValueError::new_err(message),
+    }
+}
+
+/// Runs `work` without the GIL. All that can wait or take a lock must, since a GPU's allocator takes the GIL.
+pub fn detached<T: Send>(py: Python, work: impl FnOnce() -> kukri::Result<T> + Send) -> PyResult<T> {
+    py.detach(work).map_err(raise)
+}

@@ -1,0 +1,110 @@
+import copy
+
+import gguf
+import kukri
+import pytest
+import torch
+from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
+from kukri.torch import Linear, accelerate
+from support import CRATES, compiled, error, random_blocks
+from transformers import AutoConfig, AutoModelForCausalLM
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(torch.arange(20, device=model.device)[None]).logits
+
+
+def kinds(model):
+    return {it.weight.type for it in model.modules() if isinstance(it, Linear)}
+
+
+def llama(device, **settings):
+    sizes = {"hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 1, "vocab_size": 100}
+    config = AutoConfig.for_model("llama", num_attention_heads=4, **sizes, **settings)
+    return AutoModelForCausalLM.from_config(config).to(device)
+
+
+def gpt2(device):
+    sizes = {"n_embd": 128, "n_layer": 1, "n_head": 2, "vocab_size": 100}
+    config = AutoConfig.for_model("gpt2", tie_word_embeddings=False, **sizes)
+    return AutoModelForCausalLM.from_config(config).to(device).eval()
+
+
+@pytest.mark.parametrize(("make", "layers"), [(llama, 8), (gpt2, 5)])
+def test_a_model_keeps_its_values_by_default(device, make, layers):
+    model = make(device)
+    expected = logits(model)
+    assert kinds(accelerate(model)) == {"f32"}
+    assert sum(isinstance(it, Linear) for it in model.modules()) == layers
+    assert error(logits(model), expected) < 2e-3
+
+
+def test_a_quantized_model_matches_its_dequantized_self_and_generates(device):
+    reference = llama(device, tie_word_embeddings=True, attention_bias=True)
+    model = accelerate(copy.deepcopy(reference), "q4_k", skip=["o_proj"])
+    # Rows of 96 hold no block of Q4_K.
+    assert kinds(model) == {"q4_k", "q8_0"}
+    assert type(model.lm_head) is type(model.model.layers[0].self_attn.o_proj) is torch.nn.Linear
+    for name, layer in model.named_modules():
+        if isinstance(layer, Linear):
+            reference.get_submodule(name).weight.data = layer.weight.dequantize()
+    assert error(logits(model), logits(reference)) < 2e-2
+    prompt = torch.tensor([[5, 6]], device=device)
+    assert model.generate(prompt, min_new_tokens=3, max_new_tokens=3).shape == (1, 5)
+
+
+def test_layers_come_from_a_checkpoint(device):
+    weights = kukri.load(CRATES / "formats/tests/fixtures/checkpoints/gptq_v2_act_order")
+    model = torch.nn.ModuleDict({"bits4": torch.nn.Linear(128, 32)}).to(device)
+    x, bias = torch.randn(40, 128, device=device), model.bits4.bias
+    values = torch.from_numpy(weights["bits4.weight"].dequantize()).to(device)
+    y = accelerate(model, weights=weights).bits4(x)
+    assert error(y.flatten(), (x @ values.T + bias).flatten()) < 1e-2
+    with pytest.raises(ValueError, match=r"\(32, 128\) for bits3"):
+        accelerate(torch.nn.ModuleDict({"bits3": torch.nn.Linear(64, 32)}), weights=weights)
+
+
+def test_a_layer_with_hooks_stays():
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32))
+    model[0].register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="hooks"):
+        assert not kinds(accelerate(model))
+
+
+def test_peft_s_adapters_train(device):
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(llama(device), LoraConfig(r=4, target_modules=["q_proj", "v_proj"]))
+    trained = [it for it in model.parameters() if it.requires_grad]
+    optimizer, tokens = torch.optim.Adam(trained, 1e-2), torch.arange(20, device=device)[None]
+    assert kinds(accelerate(model, "q8_0")) == {"q8_0"}
+    losses = []
+    for _ in range(5):
+        losses.append(model(tokens, labels=tokens).loss)
+        optimizer.zero_grad()
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < 0.95 * losses[0]
+
+
+@pytest.mark.parametrize("type", ["q4_k", "q8_0"])
+def test_diffusers_layers_multiply_their_own_blocks(device, type, monkeypatch):
+    layer = GGUFLinear(256, 64, bias=True, compute_dtype=torch.bfloat16)
+    kind = gguf.GGMLQuantizationType[type.upper()]
+    layer.weight = GGUFParameter(random_blocks(type, 64, 256)[0], quant_type=kind)
+    model = torch.nn.Sequential(layer, torch.nn.Linear(64, 64, dtype=torch.bfloat16)).to(device)
+    x = torch.randn(2, 20, 256, device=device).bfloat16().requires_grad_()
+    expected, keys = model(x), model.state_dict().keys()
+    (gradient,) = torch.autograd.grad(expected.sum(), x)
+
+    accelerate(model)
+    monkeypatch.delattr("diffusers.quantizers.gguf.utils.dequantize_gguf_tensor")
+    assert model.state_dict().keys() == keys and not kinds(model)
+    fast = compiled(model, device)
+    with torch.no_grad():
+        outputs = [model(x), fast(x)]
+    assert all(y.__class__ is torch.Tensor and error(y, expected) < 2e-2 for y in outputs)
+    for run in model, fast:
+        (of_x,) = torch.autograd.grad(run(x).sum(), x)
+        assert of_x.__class__ is torch.Tensor and error(of_x, gradient) < 2e-2
