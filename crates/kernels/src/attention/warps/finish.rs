@@ -83,7 +83,7 @@ pub fn finish(
     let (pitch, team_bytes) = comptime![(partial_bytes(size), tile.rows() * partial_bytes(size))];
     let leads = first_column == 0;
     if comptime![tile.teams > 1] {
-        sync_cube();
+        sync_teams(tile);
     }
     if first_row < rows {
         #[unroll]
@@ -115,7 +115,7 @@ pub fn finish(
         }
     }
     if comptime![tile.teams > 1] {
-        sync_cube();
+        sync_teams(tile);
         let merge = comptime![Merge::new(size, tile.teams)];
         let (parts, cluster) = comptime![(merge.parts(), tile.cluster)];
         for index in range_stepped(warp_index(), rows * parts, comptime![tile.warps()]) {
@@ -134,5 +134,14 @@ pub fn finish(
     }
     if comptime![tile.cluster > 1] {
         receive(shared, rows, item, arguments, tile, variant);
+    }
+}
+
+/// After teams have passed named barriers, racecheck overlooks a single barrier of the block, but not two.
+#[cube]
+fn sync_teams(#[comptime] tile: WarpTile) {
+    sync_cube();
+    if comptime![tile.team_warps() > 1] {
+        sync_cube();
     }
 }
