@@ -29,7 +29,7 @@ fn variants() -> impl Iterator<Item = Variant> {
 }
 
 fn problem(variant: Variant, queries: u32, keys: u32) -> Problem {
-    Problem { variant, caches: 8, group: 4, queries, keys, has_key_lengths: false, mappable: true }
+    Problem { variant, caches: 8, group: 4, queries, keys, likely_keys: keys, mappable: true }
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn one_query_on_a_common_cache_takes_one_launch_and_half_a_multiprocessor() {
     let is_common = |cache: Operand| cache == Operand { format: Format::Dense(DType::F16), size: 128, aligned: true };
     let variant = variants().find(|variant| is_common(variant.k) && is_common(variant.v)).unwrap();
     for (caches, group) in [(8, 4), (4, 8)] {
-        let plan = Problem { caches, group, has_key_lengths: true, ..problem(variant, 1, 32768) }.plan(&Gpu::H100);
+        let plan = Problem { caches, group, likely_keys: 0, ..problem(variant, 1, 32768) }.plan(&Gpu::H100);
         assert!(matches!(plan.tile, Tile::Warps(tile) if tile.cluster == plan.splits), "{plan:?}");
         assert!(plan.tile.shared_bytes(variant) < Gpu::H100.shared_bytes / 2, "{plan:?}");
     }

@@ -120,6 +120,12 @@ impl<'a> Attention<'a> {
         Attention { key_lengths: Some(&lengths.0), ..self }
     }
 
+    /// About how many keys [`Attention::key_lengths`] will say, which only chooses the kernel. Otherwise it is taken to be few.
+    pub fn likely_keys(mut self, keys: usize) -> Self {
+        self.options.likely_keys = keys;
+        self
+    }
+
     /// How many queries each entry of the batch has, as `[batch]`. Those after them get zeros.
     pub fn query_lengths(self, lengths: &'a Indices) -> Self {
         Attention { query_lengths: Some(&lengths.0), ..self }

@@ -40,6 +40,8 @@ pub struct AttentionOptions {
     /// Turns each scaled score `s` into `cap · tanh(s / cap)`, before any bias.
     pub soft_cap: Option<f32>,
     pub alibi: Option<Alibi>,
+    /// About how many keys the lengths on the device will say. It guides the planner, and changes no result.
+    pub likely_keys: usize,
 }
 
 /// The tensors of attention. The batch's axis is in all of `q`, `k`, `v` and `y`, or in none.

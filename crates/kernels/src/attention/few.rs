@@ -100,10 +100,10 @@ impl Problem {
         tiles.find(|tile| tile.shared_bytes(self.variant) + Gpu::RESERVED_BYTES <= gpu.shared_bytes / 2)
     }
 
-    /// Whether the cache is sure to take much longer to read than a kernel takes to start.
+    /// Whether the cache is likely to take much longer to read than a kernel takes to start.
     pub(super) fn is_long(&self, gpu: &Gpu) -> bool {
-        let bytes = u64::from(self.caches).saturating_mul(u64::from(self.keys) * u64::from(self.key_bytes()));
-        !self.has_key_lengths && bytes > u64::from(gpu.l2_bytes / 2)
+        let bytes = u64::from(self.caches).saturating_mul(u64::from(self.likely_keys) * u64::from(self.key_bytes()));
+        bytes > u64::from(gpu.l2_bytes / 2)
     }
 
     fn is_copied(&self) -> bool {

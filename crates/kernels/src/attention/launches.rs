@@ -57,13 +57,14 @@ impl Call {
             rows.strides.iter().all(|&stride| (stride as u64) < TensorMap::MAX_STRIDE)
                 && (op.keys == 1 || rows.strides[2] > 0)
         };
+        let keys = op.keys.min(op.reach().iter().sum::<usize>() + 1);
         let problem = Problem {
             variant,
             caches: (op.batch * op.kv_heads) as u32,
             group: op.group() as u32,
             queries: op.queries as u32,
-            keys: op.keys.min(op.reach().iter().sum::<usize>() + 1) as u32,
-            has_key_lengths: op.key_lengths.is_some(),
+            keys: keys as u32,
+            likely_keys: op.key_lengths.map_or(keys, |_| op.options.likely_keys.min(keys)) as u32,
             mappable: op.keys > 0 && is_mappable(op.k) && is_mappable(op.v),
         };
         Call { op, addresses, problem }

@@ -9,7 +9,7 @@ const PREFETCHED_BYTES: u32 = 8 << 20;
 /// A mask's summaries become coarser rather than outgrow this, which holds those of 40,000 queries and keys.
 const SUMMARY_BYTES: u32 = 8 << 20;
 /// A shorter split of a prompt's keys costs more to merge than it saves.
-const MIN_SPLIT_TILES: u32 = 4;
+const MIN_SPLIT_TILES: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Problem {
@@ -21,8 +21,8 @@ pub struct Problem {
     pub queries: u32,
     /// The most keys that one query can see.
     pub keys: u32,
-    /// Whether it may see far fewer, which only the device knows.
-    pub has_key_lengths: bool,
+    /// How many it likely sees, where only the device knows.
+    pub likely_keys: u32,
     /// Whether tensor maps can describe the caches.
     pub mappable: bool,
 }

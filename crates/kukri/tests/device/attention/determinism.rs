@@ -54,6 +54,7 @@ pub fn register(suite: &mut Suite) {
         });
     }
     suite.add_where(on_cuda, "attention::graphs::lengths_from_the_kernel_before", lengths_from_the_kernel_before);
+    suite.add_where(crate::on_cuda, "attention::determinism::likely_keys", likely_keys);
 }
 
 fn repeats(device: &Device, case: Case) -> Outcome {
@@ -88,6 +89,14 @@ fn alone_and_among(device: &Device, case: Case, cut: Cut) -> Outcome {
         assert_same_bits(&run(tokens.clone())?, &expected, format_args!("tokens {tokens:?}"));
     }
     Ok(())
+}
+
+/// The cache is long enough for the hint to choose another kernel.
+fn likely_keys(gpu: &Device) -> Outcome {
+    let operands = Operands::new(gpu, Case::new(2).heads(32, 8).keys(8192).causal().key_lengths([1100; 4]))?;
+    let hinted = operands.attention().likely_keys(8192).apply(operands.q.tensor())?.to_f32()?;
+    assert_same_bits(&hinted, &operands.run()?, "with the hint");
+    operands.judge(&hinted)
 }
 
 fn replay(gpu: &Device, case: Case) -> Outcome {
