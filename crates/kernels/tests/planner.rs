@@ -68,7 +68,8 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn every_candidate_covers_the_matrix_and_fits_the_gpu(problem in problems(extent(14)), gpu in gpus()) {
+    fn every_candidate_covers_the_matrix_and_fits_the_gpu(problem in problems(extent(14)), gated: bool, gpu in gpus()) {
+        let problem = Problem { gated: gated && problem.can_gate(&gpu), ..problem };
         let candidates = problem.candidates(&gpu);
         prop_assert!(candidates.contains(&problem.plan(&gpu)));
         for plan in candidates {

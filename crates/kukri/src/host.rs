@@ -1,6 +1,6 @@
 //! Results on the host, with no allocation for each one.
 
-use crate::backend::HostMemory;
+use crate::backend::{Backend, HostMemory};
 use crate::{DType, Result, Tensor};
 use std::fmt;
 
@@ -12,17 +12,21 @@ impl HostBuffer {
     pub fn new() -> HostBuffer {
         HostBuffer::default()
     }
+
+    pub(crate) fn room(&mut self, backend: &dyn Backend, count: usize) -> Result<&mut [f32]> {
+        let memory = match self.0.take().filter(|memory| memory.len() >= count) {
+            Some(memory) => memory,
+            None => backend.host_memory(count)?,
+        };
+        Ok(&mut self.0.insert(memory)[..count])
+    }
 }
 
 impl Tensor {
     /// As [`Tensor::to_f32`], into memory that is kept from call to call. Contiguous f32 takes one copy.
     pub fn read<'a>(&self, host: &'a mut HostBuffer) -> Result<&'a [f32]> {
         let (backend, count) = (self.device.immediate("reading a tensor")?, self.view.element_count());
-        let memory = match host.0.take().filter(|memory| memory.len() >= count) {
-            Some(memory) => memory,
-            None => backend.host_memory(count)?,
-        };
-        let values = &mut host.0.insert(memory)[..count];
+        let values = host.room(backend, count)?;
         if count > 0 && self.dtype() == DType::F32 && self.is_contiguous() {
             backend.download(self.storage.settled()?, self.view.byte_span().start, bytemuck::cast_slice_mut(values))?;
         } else {

@@ -15,6 +15,7 @@ use kukri_ops::Activation;
 
 /// Tokens in a piece.
 pub const PIECE_TOKENS: u32 = 8;
+pub const PIECE_BYTES: u32 = STRIP * PIECE_TOKENS * 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Epilogue {
@@ -22,7 +23,7 @@ pub struct Epilogue {
     pub bias: Option<DType>,
     pub residual: Option<DType>,
     pub activation: Option<Activation>,
-    /// The sums are those of a [`super::Gate`], which their reduction applies.
+    /// The sums are those of a [`super::Gate`], which is applied where its two matrices meet.
     pub gate: Option<Activation>,
     /// N is even, and two neighbouring outputs, or residuals, make one aligned access.
     pub paired: bool,
@@ -150,6 +151,17 @@ impl Output {
             }
         }
     }
+}
+
+/// `activation(gate) · up`.
+#[cube]
+pub fn gated(gate: F32x4, up: F32x4, #[comptime] epilogue: Epilogue) -> F32x4 {
+    let mut unit = F32x4::empty();
+    #[unroll]
+    for i in 0..4usize {
+        unit.insert(i, activate(gate.extract(i), comptime![epilogue.gate.unwrap()], Target::Cuda) * up.extract(i));
+    }
+    unit
 }
 
 /// Writes two values `step` bytes apart, where they exist. If they are `paired`, they make one aligned access.

@@ -53,7 +53,7 @@ fn multiply(tiles: &[u32], codebook: &[u32], first_tile: usize, job: &Job, #[com
         sums[i] = 0f32;
     }
     for quarter in range_stepped(warp, product.chunks * 4, WARPS) {
-        let tile = first_tile + (quarter / 4) as usize * product.strips as usize + strip as usize;
+        let tile = first_tile + (quarter / 4) as usize * product.all_strips as usize + strip as usize;
         let weights = exact_weights(tiles, codebook, tile, quarter % 4, lane, comptime![kernel.layout], Target::Cuda);
         let column = quarter * QUARTER + lane % 4 * 2;
         #[unroll]

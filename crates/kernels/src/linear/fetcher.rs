@@ -71,7 +71,7 @@ impl Fetcher {
             for index in 0..comptime![stage.matrices * slots] {
                 let slot = comptime![index % slots];
                 if slot < chunks && strips > 0 {
-                    let tile = u64::cast_from(first_chunk + slot) * u64::cast_from(product.strips)
+                    let tile = u64::cast_from(first_chunk + slot) * u64::cast_from(product.all_strips)
                         + u64::cast_from(first_strip);
                     let weights = if comptime![index < slots] { product.weights } else { product.up_weights };
                     let from = weights + tile * comptime![tile_bytes as u64];

@@ -11,6 +11,10 @@ pub struct Fusion {
     pub epsilon: f32,
     pub gate: Option<Gate>,
     pub ahead: Ahead,
+    /// Whether the kernel before it had direct jobs of the same ids, which were then complete before this one started.
+    pub has_ids: bool,
+    /// Where the output has only some of the weight's rows, the first of them, which starts a strip.
+    pub first_row: u32,
     /// See [`super::Problem::among_others`].
     pub among_others: bool,
 }

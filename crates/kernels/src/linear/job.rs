@@ -67,9 +67,14 @@ impl Product {
     }
 
     /// The job of a batch's single `row`, with no table: the kernel stages the token itself.
+    ///
+    /// The next kernel starts only once the ids are complete. If it shares them, it loads its weights without waiting.
     pub fn direct_job(&self, row: u32) -> Job {
         let place = self.batch.place(row);
-        wait_for_previous_kernel();
+        if self.has_ids == 0 {
+            wait_for_previous_kernel();
+        }
+        launch_dependents();
         let matrix = self.batch.matrix(place.matrix);
         let mut product = self.of_matrix(matrix);
         product.input.x.address = self.input.x.at(place.x, 0u32);
@@ -77,6 +82,12 @@ impl Product {
         product.output.residual.address = self.output.residual.at(place.y, 0u32);
         product.output.m = u32::cast_from(matrix < self.batch.matrices);
         Job { product, first_token: 0u32 }
+    }
+
+    /// For a warp that multiplies by a gate's second matrix.
+    pub fn take_up(&mut self) {
+        self.gain = self.up_gain;
+        self.sum_scale = self.up_sum_scale;
     }
 
     fn of_matrix(&self, matrix: u32) -> Product {

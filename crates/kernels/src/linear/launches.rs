@@ -11,7 +11,7 @@ use super::{
     ExactKernel, Fusion, Gain, Gate, Member, Pipeline, Plan, Problem, Product, Staging, StreamingKernel, TiledKernel,
     exact, multistage, stage,
 };
-use crate::packed::{Layout, QUARTER};
+use crate::packed::{Layout, QUARTER, STRIP};
 use crate::{Kernel, Launch, TensorMap};
 use kukri_formats::DType;
 use kukri_ops::{Activation, LinearOp, LinearOptions, View2, WeightView};
@@ -193,7 +193,7 @@ impl Call {
     pub(super) fn product(&self, first_token: usize, tokens: u32) -> Product {
         let (op, addresses, problem) = (&self.op, &self.addresses, self.problem());
         let (gain, sum_scale) = self.gain.factors(self.decoder());
-        let Fusion { prologue, other, epsilon, gate, ahead, .. } = self.fusion;
+        let Fusion { prologue, other, epsilon, gate, ahead, has_ids, first_row, .. } = self.fusion;
         let (up_gain, up_sum_scale) = gate.map_or((0.0, 0.0), |gate| gate.gain.factors(self.decoder()));
         let output = Output {
             m: tokens,
@@ -204,10 +204,11 @@ impl Call {
             rows: 0,
         };
         Product {
-            weights: addresses.weights,
+            weights: addresses.weights + u64::from(first_row / STRIP) * u64::from(problem.layout.tile_bytes()),
             codebook: addresses.codebook,
             matrix_bytes: self.matrix_bytes(),
             strips: problem.strips(),
+            all_strips: (op.weight.rows() as u32).div_ceil(STRIP),
             chunks: problem.chunks(),
             gain,
             sum_scale,
@@ -215,6 +216,7 @@ impl Call {
             up_gain,
             up_sum_scale,
             ahead,
+            has_ids: has_ids.into(),
             input: Input {
                 x: strided(addresses.x, op.x, first_token),
                 k: problem.k,

@@ -5,6 +5,7 @@ mod bundle;
 mod decoder;
 pub(crate) mod epilogue;
 pub(crate) mod exact;
+mod exchange;
 mod fetcher;
 mod fragment;
 mod fusion;
@@ -34,8 +35,7 @@ pub use gain::Gain;
 pub use grouped::{Groups, MAX_EXPERTS, Routing};
 pub use launches::{Addresses, Call};
 pub use pipelined::{MAX_MEMBERS, Member, PipelinedKernel};
-pub(crate) use planner::REPRODUCIBLE_TOKENS;
-pub use planner::{Answer, Gpu, Kernels, Occupancy, Pipeline, Plan, Problem, Question, Slicing};
+pub use planner::{Answer, Gpu, Kernels, Occupancy, Pipeline, Plan, Problem, Question, REPRODUCIBLE_TOKENS, Slicing};
 pub use prologue::{MAX_NORM_COLUMNS, Prologue};
 pub(crate) use stage::StageArguments;
 pub use stage::Staging;
@@ -55,6 +55,8 @@ arguments! {
         /// See [`crate::packed::Layout::codebook`].
         pub codebook: u64,
         pub strips: u32,
+        /// Those of the whole weight, which lie between a strip's chunks.
+        pub all_strips: u32,
         pub chunks: u32,
         /// What scales and offsets are multiplied by; see [`Gain`].
         pub gain: f32,
@@ -74,6 +76,8 @@ arguments! {
         pub jobs: u64,
         pub most_jobs: u32,
         pub batch: Batch,
+        /// See [`Fusion::has_ids`].
+        pub has_ids: u32,
         // These are the plan's; see `Pipeline`.
         pub first_block: u32,
         pub blocks: u32,

@@ -81,7 +81,9 @@ fn pipelined(products: &Sequence<Product>, #[comptime] kernel: PipelinedKernel) 
         Member::Tiled(member) => declare_accumulators(comptime![member.tile.accumulators()]),
         Member::Streaming(_) => {}
     }
-    launch_dependents();
+    if comptime![!matches!(first, Member::Streaming(StreamingKernel { direct: true, .. }))] {
+        launch_dependents();
+    }
     from_member(products, declare_shared(), 0usize, kernel);
 }
 

@@ -3,14 +3,10 @@
 //! Each strip has an owner among the blocks that share it. Warps push their pieces into the owner's shared
 //! memory, where a barrier counts the bytes, so the exchange costs one trip across the cluster.
 
-use super::epilogue::{Epilogue, Output, PIECE_TOKENS};
+use super::epilogue::{Epilogue, Output, PIECE_BYTES, PIECE_TOKENS, gated};
 use super::ring::{BARRIER_BYTES, REDUCTION_BARRIER};
-use crate::Target;
-use crate::functions::activate;
 use crate::ptx::*;
 use cubecl::prelude::*;
-
-const PIECE_BYTES: u32 = 32 * 16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Reduction {
@@ -120,12 +116,7 @@ pub fn finish(
                 let each = comptime![if epilogue.gate.is_some() { slices / 2 } else { slices }];
                 let mut total = add_slices(slots, each);
                 if comptime![epilogue.gate.is_some()] {
-                    let up = add_slices(slots + comptime![each * PIECE_BYTES], each);
-                    #[unroll]
-                    for i in 0..4usize {
-                        let gate = activate(total.extract(i), comptime![epilogue.gate.unwrap()], Target::Cuda);
-                        total.insert(i, gate * up.extract(i));
-                    }
+                    total = gated(total, add_slices(slots + comptime![each * PIECE_BYTES], each), epilogue);
                 }
                 totals.push(total);
             }

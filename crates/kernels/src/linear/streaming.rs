@@ -159,6 +159,7 @@ pub fn streaming(product: &Product, shared: u32, #[comptime] kernel: StreamingKe
         if job.has_tokens() {
             take_role(shared, &mut weights, &mut activations, &job, &share, kernel);
         } else {
+            wait_for_previous_kernel();
             job.product.output.clear(
                 0u32,
                 share.first_strip * STRIP,
@@ -241,8 +242,7 @@ fn consume(
     let mut slice = team;
     let mut first_slot = share.first_chunk;
     if comptime![tile.matrices > 1] && team >= comptime![tile.slice_warps] {
-        own.gain = own.up_gain;
-        own.sum_scale = own.up_sum_scale;
+        own.take_up();
         slice -= comptime![tile.slice_warps];
         first_slot += comptime![tile.slices()];
     }

@@ -2,10 +2,11 @@
 //!
 //! It computes Yᵀ, so that the weights are wgmma's register operand and never return to shared memory once
 //! decoded. Weights and activations have a ring and a producer each, since only the latter must wait for
-//! the previous kernel.
+//! the previous kernel. In a gated product, every second warp takes the second matrix.
 
 use super::Product;
 use super::epilogue::{Epilogue, PIECE_TOKENS};
+use super::exchange::Exchange;
 use super::fetcher::{Fetcher, WeightStage};
 use super::fragment::{Decoder, Factors, Quarter, decode, load_factors, load_quarter};
 use super::job::Job;
@@ -30,6 +31,8 @@ pub struct Tile {
     pub row_groups: u32,
     /// Slabs of 64 rows for each of them.
     pub slabs: u32,
+    /// Two for a gated product, whose tokens are a multiple of 16, and otherwise one.
+    pub matrices: u32,
     /// Warpgroups of a block that take different slices of K, chunk by chunk in turn.
     pub slice_groups: u32,
     /// Boxes of 64 columns for each of those in a stage of activations: 1, 2 or 4.
@@ -88,7 +91,7 @@ impl Tile {
 
     /// The strips of one warpgroup.
     pub(super) fn group_strips(self) -> u32 {
-        4 * self.slabs
+        4 * self.slabs / self.matrices
     }
 
     /// Where K is sliced, a cluster computes one tile only.
@@ -114,7 +117,7 @@ impl Tile {
 
     pub(super) fn weight_stage(self, layout: Layout) -> WeightStage {
         WeightStage {
-            matrices: 1,
+            matrices: self.matrices,
             chunks: self.slice_groups,
             strips: self.strips(),
             parts: Tile::weight_parts(layout),
@@ -143,7 +146,13 @@ impl Tile {
     /// Its pieces reuse the rings' memory.
     pub(super) fn reduction(self) -> Reduction {
         let (strips, pieces, warps) = (self.strips(), self.tokens / PIECE_TOKENS, self.warps());
-        Reduction { strips, pieces, slices: self.slices(), blocks: self.split, warps }
+        let slices = if self.exchanges() { 1 } else { self.slices() * self.matrices };
+        Reduction { strips, pieces, slices, blocks: self.split, warps }
+    }
+
+    /// Whether it ends in an [`Exchange`], through the last stage of weights.
+    fn exchanges(self) -> bool {
+        self.matrices > 1 && self.slices() == 1
     }
 }
 
@@ -208,7 +217,15 @@ impl Schedule {
 /// Which of a tile's strips a warp takes in one of its slabs.
 #[cube]
 fn own_strip(warp: u32, slab: u32, #[comptime] tile: Tile) -> u32 {
-    warp % comptime![tile.row_groups * 4] * comptime![tile.slabs] + slab
+    warp % comptime![tile.row_groups * 4] / comptime![tile.matrices] * comptime![tile.slabs] + slab
+}
+
+/// Where a warp's weights for one slab lie in a stage, if it takes the chunk in that `slot`.
+#[cube]
+fn own_weights(warp: u32, slab: u32, slot: u32, #[comptime] kernel: TiledKernel) -> u32 {
+    let (tile, stage) = comptime![(kernel.tile, kernel.tile.weight_stage(kernel.decoder.layout))];
+    let chunk = warp % comptime![tile.matrices] * comptime![stage.chunks] + slot;
+    (chunk * comptime![stage.strips] + own_strip(warp, slab, tile)) * comptime![stage.part_bytes()]
 }
 
 /// The first parts are whole tiles, and the others share what is left.
@@ -251,7 +268,10 @@ pub fn tiled(product: &Product, shared: u32, #[comptime] kernel: TiledKernel) {
     } else {
         claim_registers(comptime![tile.consumer_registers()]);
         for turn in range_stepped(schedule.first_turn, schedule.turns, schedule.turn_step) {
-            let corner = schedule.corner(turn, product, kernel);
+            let mut corner = schedule.corner(turn, product, kernel);
+            if comptime![tile.matrices > 1] && warp % 2 == 1 {
+                corner.job.product.take_up();
+            }
             let rescale = Rescale::load(
                 &corner.job.product,
                 corner.job.first_token,
@@ -261,7 +281,7 @@ pub fn tiled(product: &Product, shared: u32, #[comptime] kernel: TiledKernel) {
             // A warpgroup past a narrow part's last strip leaves the tensor cores to the others, unless it has a slice to send.
             if comptime![tile.slices() > 1] || own_strip(warp / 4 * 4, 0u32, tile) < corner.strips {
                 multiply(&mut weights, &mut activations, codebook, &corner.job.product, &schedule, warp, kernel);
-                finish(shared, &corner, &rescale, warp, kernel);
+                finish(shared, &mut weights, &corner, &rescale, warp, kernel);
             } else {
                 stand_by(&mut weights, &mut activations, &schedule, kernel);
             }
@@ -369,8 +389,7 @@ fn multiply(
         let mut factors = Sequence::<Factors>::new();
         #[unroll]
         for slab in 0..slabs {
-            let strip = own_strip(warp, comptime![slab as u32], tile);
-            offsets.push((slot * comptime![tile.strips()] + strip) * comptime![stage.part_bytes()]);
+            offsets.push(own_weights(warp, comptime![slab as u32], slot, kernel));
             factors.push(load_factors(weights.data() + offsets[slab], codebook, product.gain, decoder));
         }
         let mut loaded = Sequence::<Quarter>::new();
@@ -415,14 +434,23 @@ fn multiply(
                 activations.advance();
             }
         }
-        weights.release();
+        if comptime![!tile.exchanges()] || done + 1 < schedule.steps {
+            weights.release();
+        }
     }
     wgmma_wait(0u32);
     release_activations(previous_barrier, true, tile);
 }
 
 #[cube]
-fn finish(shared: u32, corner: &Corner, rescale: &Rescale, warp: u32, #[comptime] kernel: TiledKernel) {
+fn finish(
+    shared: u32,
+    weights: &mut Ring,
+    corner: &Corner,
+    rescale: &Rescale,
+    warp: u32,
+    #[comptime] kernel: TiledKernel,
+) {
     let (tile, epilogue, reduction) = comptime![(kernel.tile, kernel.epilogue, kernel.tile.reduction())];
     let (slices, row_warps) = comptime![(tile.slice_groups, tile.row_groups * 4)];
     let (output, token) = (&corner.job.product.output, corner.job.first_token);
@@ -442,10 +470,26 @@ fn finish(shared: u32, corner: &Corner, rescale: &Rescale, warp: u32, #[comptime
         }
         let strip = own_strip(warp, slab, tile);
         if comptime![tile.slices() > 1] {
-            reduction::send(shared, &sums, strip, block_in_split(reduction) * slices + warp / row_warps, reduction);
+            let slice = block_in_split(reduction) * slices + warp / row_warps;
+            let slot = warp % comptime![tile.matrices] * comptime![tile.slices()] + slice;
+            reduction::send(shared, &sums, strip, slot, reduction);
         } else if strip < corner.strips {
-            output.store(&sums, corner.strip + strip, token, epilogue);
+            if comptime![tile.exchanges()] {
+                let exchange = Exchange {
+                    warp,
+                    own_slot: weights.data() + own_weights(warp, slab, 0u32, kernel),
+                    other_slot: weights.data() + own_weights(warp ^ 1, slab, 0u32, kernel),
+                };
+                let slot_bytes = comptime![kernel.decoder.layout.tile_bytes()];
+                exchange.finish(&sums, output, corner.strip + strip, token, slot_bytes, epilogue);
+            } else {
+                output.store(&sums, corner.strip + strip, token, epilogue);
+            }
         }
+    }
+    if comptime![tile.exchanges()] {
+        fence_async();
+        weights.release();
     }
     if comptime![tile.slices() > 1] {
         reduction::finish(shared, output, corner.strip, corner.strips, token, reduction, epilogue);

@@ -25,7 +25,7 @@ impl Cuda {
     }
 
     /// With this handle's planner, and the settings of the step's own.
-    fn run_on(&self, queue: &Arc<Queue>, step: &Step) -> Result<()> {
+    pub(super) fn run_on(&self, queue: &Arc<Queue>, step: &Step) -> Result<()> {
         let handle = Cuda { queue: queue.clone(), trial: self.trial.clone(), ..step.device.as_cuda()?.clone() };
         Step { device: Device(Arc::new(handle)), ..step.clone() }.run()
     }

@@ -16,6 +16,7 @@ mod layer;
 mod lookup;
 mod memo;
 mod memory;
+mod overlap;
 mod pinned;
 mod planner;
 mod prepared;

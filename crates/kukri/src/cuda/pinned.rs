@@ -1,6 +1,8 @@
 //! Memory of the host's that every GPU can read and write by itself.
 
+use super::backend::Cuda;
 use super::context::{Context, Handle};
+use crate::backend::Storage;
 use cudarc::driver::{result, sys};
 use std::ops::{Deref, DerefMut};
 
@@ -23,11 +25,26 @@ impl Pinned {
     }
 }
 
+impl Cuda {
+    /// The values as a buffer of this GPU's, if they are pinned.
+    ///
+    /// # Safety
+    /// Work on the buffer runs only while the values are there, and nothing else uses them.
+    pub unsafe fn mapped(&self, values: &mut [f32]) -> Option<Storage> {
+        let (_bound, mut address) = (self.context().bind().ok()?, 0);
+        // SAFETY: the driver only looks the pointer up, and the rest is the caller's promise.
+        unsafe {
+            sys::cuMemHostGetDevicePointer_v2(&mut address, values.as_mut_ptr().cast(), 0).result().ok()?;
+            Some(self.borrow(address, size_of_val(values)))
+        }
+    }
+}
+
 impl Deref for Pinned {
     type Target = [f32];
 
     fn deref(&self) -> &[f32] {
-        // SAFETY: the values are initialized, and every copy to them has ended before it returns.
+        // SAFETY: the values are initialized, and whatever has a GPU write to them waits for it.
         unsafe { std::slice::from_raw_parts(self.start.0, self.len) }
     }
 }

@@ -22,6 +22,10 @@ pub(crate) struct Products {
     pub gate: Option<Activation>,
     /// The weights of the next products.
     pub ahead: Vec<Storage>,
+    /// See [`Fusion::has_ids`].
+    pub has_ids: bool,
+    /// See [`Fusion::first_row`].
+    pub first_row: usize,
 }
 
 impl Products {
@@ -55,6 +59,8 @@ impl Products {
             epsilon,
             gate,
             ahead: Ahead::default(),
+            has_ids: self.has_ids,
+            first_row: self.first_row as u32,
             among_others: true,
         }
     }
@@ -66,16 +72,27 @@ impl Products {
     }
 }
 
+/// For questions about a product whose buffers have no memory yet.
+fn unplaced(op: &LinearOp, weight: &Packed) -> Call {
+    Call { op: *op, gain: weight.gain, addresses: Addresses::default(), fusion: Fusion::default() }
+}
+
 impl Cuda {
     /// Whether one kernel can multiply the same tokens by both weights, as a [`Gate`].
     pub fn can_gate(&self, op: &LinearOp, weights: [&Storage; 2]) -> bool {
         let [gate, up] = weights.map(Storage::get::<Packed>);
-        let call = Call { op: *op, gain: gate.gain, addresses: Addresses::default(), fusion: Fusion::default() };
+        let call = unplaced(op, gate);
         let suits = |gpu| match call.groups() {
             Some(groups) => groups.can_gate(&gpu),
             None => op.is_plain() && call.problem().can_gate(&gpu),
         };
         gate.order.is_none() && up.order.is_none() && self.context().gpu(self.kernels).is_ok_and(suits)
+    }
+
+    /// Whether a step is one kernel, which reads its experts' ids itself.
+    pub fn has_direct_jobs(&self, products: &Products, step: &Step) -> bool {
+        let groups = unplaced(&products.members[0], Products::operands(step, 0).weight.get()).groups();
+        groups.is_some_and(|groups| self.context().gpu(self.kernels).is_ok_and(|gpu| groups.has_direct_jobs(&gpu)))
     }
 
     pub fn run_products(&self, products: &Products, step: &Step) -> Result<()> {

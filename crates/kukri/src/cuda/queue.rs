@@ -171,12 +171,24 @@ impl Drop for Recording {
     }
 }
 
-struct Mark(sys::CUevent);
+pub(super) struct Mark(sys::CUevent);
 
 /// A context is bound.
 impl Mark {
-    fn new() -> Result<Mark> {
+    pub fn new() -> Result<Mark> {
         Ok(Mark(result::event::create(sys::CUevent_flags::CU_EVENT_DEFAULT).during("timing")?))
+    }
+
+    /// Makes what follows on `later` wait for what is on `earlier` by now.
+    ///
+    /// # Safety
+    /// Both streams are alive.
+    pub unsafe fn order(&self, earlier: sys::CUstream, later: sys::CUstream) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            sys::cuEventRecord(self.0, earlier).during("ordering streams")?;
+            sys::cuStreamWaitEvent(later, self.0, 0).during("ordering streams")
+        }
     }
 
     /// The times between marks that the stream has reached.

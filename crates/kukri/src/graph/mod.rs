@@ -3,6 +3,7 @@
 mod fuse;
 mod memory;
 mod program;
+mod results;
 pub(crate) mod tape;
 mod tune;
 
@@ -12,7 +13,7 @@ use crate::cuda::{Cuda, Recording};
 use crate::step::{Op, Step};
 use crate::{Device, Result};
 use program::Program;
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Mutex, time::Duration};
 
 /// Recorded operations, which run with no allocation. It keeps their tensors and weights alive.
 pub struct Graph {
@@ -20,6 +21,7 @@ pub struct Graph {
     steps: Vec<Step>,
     /// On a GPU, the steps as a CUDA graph.
     recording: Option<Recording>,
+    diverted: Mutex<Option<results::Diverted>>,
     temporary_bytes: usize,
 }
 
@@ -47,7 +49,8 @@ impl Graph {
         let temporary_bytes = memory::assign(&program, device)?;
         let capture = |cuda: &Cuda| cuda.rehearse(&program.steps).and_then(|()| cuda.capture(&program.steps));
         let recording = device.as_cuda().ok().map(capture).transpose()?;
-        Ok((Graph { device: device.clone(), steps: program.steps, recording, temporary_bytes }, output))
+        let (device, diverted) = (device.clone(), Mutex::default());
+        Ok((Graph { device, steps: program.steps, recording, diverted, temporary_bytes }, output))
     }
 
     /// Queues the operations, on what their tensors hold by then.

@@ -23,6 +23,14 @@ pub fn register(suite: &mut Suite) {
             suite.add(format!("fusions::feed_forward::{name}_m{m}"), move |device| feed_forward(device, formats, m));
         }
     }
+    for format in [Format::Q4_K, Format::Q1_0, Format::IQ2_XS, Format::Q8_0] {
+        // Few rows slice K, and many make a block take several tiles.
+        for [m, n, k] in [[20, 200, 4096], [75, 9001, 256], [600, 9000, 512]] {
+            suite.add_where(crate::on_cuda, format!("fusions::gates::{format}_m{m}"), move |device| {
+                gate(device, format, [m, n, k])
+            });
+        }
+    }
     for m in [1, 5, 16, 200] {
         suite.add(format!("fusions::experts::m{m}"), move |device| experts(device, m));
     }
@@ -102,6 +110,14 @@ fn feed_forward(device: &Device, formats: [Format; 3], m: usize) -> Outcome {
     check(device, 2, || Ok(vec![add(&layer.inner(&x)?, &x)?]))
 }
 
+/// The two matrices differ in their gains.
+fn gate(device: &Device, format: Format, [m, n, k]: [usize; 3]) -> Outcome {
+    let up = Matrix::random(format, n, k, 1)?.map_floats(|_, scale| scale * 8.0);
+    let (gate, up, x) = (weight(device, format, [n, k], 0)?, Weight::new(device, &up)?, floats(device, &[m, k], 2)?);
+    let steps = if device.gpu()?.architecture.major == 9 { 1 } else { 2 };
+    check(device, steps, || Ok(vec![swiglu(&linear(&x, &gate)?, &linear(&x, &up)?)?]))
+}
+
 fn experts(device: &Device, m: usize) -> Outcome {
     let (count, used, k, n) = (16, 3, 512, 256);
     let stack = |[n, k]: [usize; 2], seed| -> Outcome<Weight> {
@@ -115,8 +131,9 @@ fn experts(device: &Device, m: usize) -> Outcome {
     let router = weight(device, Format::Dense(DType::F32), [64, k], 5)?;
     check(device, 4, || {
         let x = normed(&x, &scales)?;
-        let inner = swiglu(&moe_linear(&x, &gate, &ids)?, &moe_linear(&x, &up, &ids)?)?;
-        Ok(vec![linear(&x, &router)?, moe_linear(&inner, &down, &ids)?])
+        let (logits, gate) = (linear(&x, &router)?, moe_linear(&x, &gate, &ids)?);
+        let inner = swiglu(&gate, &moe_linear(&x, &up, &ids)?)?;
+        Ok(vec![logits, moe_linear(&inner, &down, &ids)?])
     })
 }
 

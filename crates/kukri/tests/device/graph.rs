@@ -16,6 +16,7 @@ pub fn register(suite: &mut Suite) {
     suite.add("graph::refusals", refusals);
     suite.add("graph::profile", profile);
     suite.add("graph::reading_into_a_host_buffer", reading_into_a_host_buffer);
+    suite.add("graph::running_and_reading", running_and_reading);
 }
 
 pub fn weight(device: &Device, format: Format, [n, k]: [usize; 2], seed: u64) -> Outcome<Weight> {
@@ -136,6 +137,29 @@ fn reading_into_a_host_buffer(device: &Device) -> Outcome {
     let halves = gaussian_tensor(device, &[9, 9], DType::F16, 1)?;
     for tensor in [x.narrow(0, 2..3)?, x.clone(), x.transpose(0, 1)?, x.narrow(1, 1..3)?, halves, x.narrow(0, 0..0)?] {
         assert_same_bits(tensor.read(&mut host)?, &tensor.to_f32()?, format!("{tensor:?}"));
+    }
+    Ok(())
+}
+
+/// One buffer serves graphs of several sizes, and results that the last product does not write or does not fill.
+fn running_and_reading(device: &Device) -> Outcome {
+    let (table, head) = (weight(device, Format::Q8_0, [50, K], 0)?, weight(device, Format::Q6_K, [20_001, K], 1)?);
+    let record = |m: usize| -> Outcome<_> {
+        let ids = Indices::new(device, &vec![0; m], &[m])?;
+        let (graph, [x, y]) = Graph::record(device, || {
+            let x = table.rows(&ids, DType::F32)?;
+            Ok([x.clone(), linear(&x, &head)?])
+        })?;
+        Ok((graph, ids, [y.clone(), y.transpose(0, 1)?, y.narrow(1, 1..9)?, x]))
+    };
+    let (graphs, mut host) = ([record(1)?, record(20)?, record(60)?], HostBuffer::new());
+    for (round, (graph, ids, results)) in graphs.iter().cycle().take(6).enumerate() {
+        for (index, result) in results.iter().enumerate() {
+            ids.write(&Vec::from_iter((0..ids.shape()[0]).map(|token| ((token + 4 * round + index) % 50) as i32)))?;
+            let read = graph.run_and_read(result, &mut host)?.to_vec();
+            graph.run()?;
+            assert_same_bits(&read, &result.to_f32()?, format!("{result:?}"));
+        }
     }
     Ok(())
 }

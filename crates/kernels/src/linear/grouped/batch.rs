@@ -1,7 +1,7 @@
 //! Where each row of a batch lies.
 
 use crate::arguments::arguments;
-use crate::ptx::load;
+use crate::ptx::{load, load_afresh};
 use cubecl::prelude::*;
 use kukri_ops::{Axis, LinearOp, View2};
 
@@ -100,7 +100,7 @@ impl Batch {
     pub fn matrix(&self, at: u32) -> u32 {
         let mut matrix = at;
         if self.ids != 0 {
-            matrix = load::<u64, u32>(self.ids + u64::cast_from(at) * 4, 4u32);
+            matrix = load_afresh::<u64, u32>(true, self.ids + u64::cast_from(at) * 4, 4u32);
         }
         matrix
     }

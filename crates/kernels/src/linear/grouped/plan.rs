@@ -130,9 +130,14 @@ impl Groups {
         self.tokens() <= REPRODUCIBLE_TOKENS || (self.used.is_some() && self.load() <= STREAMING_LOAD)
     }
 
+    /// Whether it is one launch of Hopper's kernel, whose blocks read their own ids.
+    pub fn has_direct_jobs(&self, gpu: &Gpu) -> bool {
+        self.used.is_some() && self.has_lone_rows() && self.streams() && gpu.runs_hopper_kernels()
+    }
+
     /// As [`Problem::can_gate`], for experts.
     pub fn can_gate(&self, gpu: &Gpu) -> bool {
-        self.used.is_some() && self.streams() && Problem { m: 1, ..self.problem }.can_gate(gpu)
+        self.used.is_some() && self.problem.can_gate(gpu)
     }
 
     /// The most rows in a listed job of a kernel for few tokens: one piece, unless many experts would need a second job.

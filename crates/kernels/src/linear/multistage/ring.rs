@@ -208,7 +208,7 @@ impl Ring {
         let (memory, layout) = comptime![(self.memory, self.memory.layout)];
         let (tile_bytes, quarter_bytes) = comptime![(u64::from(layout.tile_bytes()), layout.quarter_bytes())];
         let chunk = self.chunk(turn);
-        let from = corner.weights + u64::cast_from(chunk) * (u64::cast_from(product.strips) * tile_bytes);
+        let from = corner.weights + u64::cast_from(chunk) * (u64::cast_from(product.all_strips) * tile_bytes);
         let strips = select(chunk < product.chunks, corner.strips, 0u32);
         if comptime![quarter == 0] {
             let header = from + comptime![u64::from(4 * quarter_bytes)];

@@ -224,13 +224,23 @@ impl Problem {
         };
         let resident = occupancy.resident();
         let mut tiles = Vec::new();
-        for &tokens in sizes {
+        let matrices = self.matrices();
+        for tokens in sizes.iter().map(|size| size.next_multiple_of(matrices * PIECE_TOKENS)) {
             for &(row_groups, slabs, slice_groups) in warpgroups {
                 // A stage of activations is up to 32 KiB for a whole multiprocessor.
                 let stage_boxes =
                     1 << (256 / resident / slice_groups / tokens).clamp(1, 4 / Tile::weight_parts(self.layout)).ilog2();
-                let tile =
-                    Tile { tokens, row_groups, slabs, slice_groups, stage_boxes, sharers: 1, split, registers: 0 };
+                let tile = Tile {
+                    tokens,
+                    row_groups,
+                    slabs,
+                    matrices,
+                    slice_groups,
+                    stage_boxes,
+                    sharers: 1,
+                    split,
+                    registers: 0,
+                };
                 tiles.push(tile);
                 if tile.slices() == 1 && self.m >= MULTICAST_TOKENS && tokens >= 128 && occupancy == Occupancy::Whole {
                     tiles.push(Tile { sharers: 2, ..tile });
@@ -267,7 +277,7 @@ impl Problem {
     /// The tiles of tokens that a wave of `slots` clusters should span, to read the least from DRAM.
     fn widest_band(&self, tile: Tile, slots: u32, gpu: &Gpu) -> u32 {
         let (activations, weights) =
-            (tile.tokens * CHUNK_BYTES, tile.strips() * tile.sharers * self.layout.tile_bytes());
+            (tile.tokens * CHUNK_BYTES, tile.matrices * tile.strips() * tile.sharers * self.layout.tile_bytes());
         let staying = (gpu.staying_bytes() / activations / self.chunks()).max(2);
         // A wider band's activations come from DRAM again in each wave, as many bytes as its weights at best.
         let balanced = (slots * weights / activations).isqrt();

@@ -222,7 +222,8 @@ impl Problem {
         let [stage_tiles, filled_tiles] =
             [strips, part.min(strips)].map(|strips| self.matrices() * strips * slices / split);
         let last = (self.strips() - pipeline.full_parts * strips).div_ceil(pipeline.row_parts - pipeline.full_parts);
-        let unused = if pipeline.full_parts > 0 { strips - last.next_multiple_of(4 * warp_tiles) } else { 0 };
+        let group_strips = 4 * warp_tiles / self.matrices();
+        let unused = if pipeline.full_parts > 0 { strips - last.next_multiple_of(group_strips) } else { 0 };
         let last_turn_saving = NARROW_SAVING * f64::from(unused) / f64::from(strips);
         Work {
             turns,

@@ -115,10 +115,10 @@ impl Problem {
         1 + u32::from(self.gated)
     }
 
-    /// Whether a kernel can take this problem with a gate. Only the streaming one can, with two stages of both matrices.
+    /// Whether a kernel can take this problem with a gate. Only Hopper's can, with two stages of both matrices.
     pub fn can_gate(&self, gpu: &Gpu) -> bool {
         let is_quantized = self.layout.description().dense().is_none();
-        gpu.runs_hopper_kernels() && self.m <= REPRODUCIBLE_TOKENS && self.precision == Precision::Fast && is_quantized
+        gpu.runs_hopper_kernels() && self.precision == Precision::Fast && is_quantized
     }
 
     fn timed(&self, gpu: &Gpu) -> Vec<(f64, Plan)> {

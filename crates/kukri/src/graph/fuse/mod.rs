@@ -31,4 +31,5 @@ pub(super) fn all(program: &mut Program) {
         }
     }
     products::look_ahead(program);
+    products::share_ids(program);
 }

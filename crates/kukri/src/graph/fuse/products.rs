@@ -188,3 +188,16 @@ pub(super) fn look_ahead(program: &mut Program) {
         }
     }
 }
+
+/// Experts that follow others of the same ids load their weights while those are at work.
+pub(super) fn share_ids(program: &mut Program) {
+    let direct_ids = |step: &Step| {
+        let is_direct = step.device.as_cuda().ok()?.has_direct_jobs(products(step)?, step);
+        Products::operands(step, 0).ids.filter(|_| is_direct).cloned()
+    };
+    for at in 1..program.steps.len() {
+        if let [Some(before), Some(own)] = [at - 1, at].map(|at| direct_ids(&program.steps[at])) {
+            products_mut(&mut program.steps[at]).has_ids = before.is(&own) && !program.is_written(&own, at - 1..at);
+        }
+    }
+}
