@@ -1,10 +1,10 @@
 //! The model itself, in plain operations on f32. `Graph` fuses them.
 
-use crate::Model;
 use crate::cache::LayerCache;
 use crate::model::{Layer, Projection};
+use crate::{Model, Options};
 use kukri::layer::{Expression, Norm, Rope, gather, map, mix, route};
-use kukri::{Attention, DType, Indices, Linear, Result, Tensor};
+use kukri::{Attention, DType, DeviceId, Format, Indices, Linear, Precision, Result, Tensor};
 
 /// Where a step's tokens are in their sequence.
 pub struct Places {
@@ -15,8 +15,8 @@ pub struct Places {
 
 /// How attention learns which slots of the cache are filled.
 pub enum Sight {
-    /// `[1]`: the length of the sequence, with this step.
-    Length(Indices),
+    /// `[1]`: the length of the sequence, with this step. And about what that will be.
+    Length(Indices, usize),
     /// `[slots, 1]`: the numbers from zero, for the mask of plain attention on that many slots.
     Numbers(Tensor),
 }
@@ -73,11 +73,12 @@ impl Model {
     /// For the queries of the step's last tokens, as `[tokens, heads * size]`.
     fn attend(&self, queries: &Tensor, places: &Places, cache: &LayerCache, window: Option<usize>) -> Result<Tensor> {
         let (tokens, width) = (queries.shape()[0], self.config.heads * self.config.head_size);
-        let attended = Tensor::unwritten(&self.device, queries.shape(), DType::F32)?;
+        let attended = Tensor::unwritten(&self.device, queries.shape(), self.attended_type())?;
         let (q, y) = (queries.transpose(0, 1)?, attended.transpose(0, 1)?);
         match &places.sight {
-            Sight::Length(length) => {
-                let attention = Attention::new(&cache.keys, &cache.values).causal().key_lengths(length);
+            Sight::Length(length, likely) => {
+                let attention =
+                    Attention::new(&cache.keys, &cache.values).causal().key_lengths(length).likely_keys(*likely);
                 window.into_iter().fold(attention, Attention::window).apply_into(&q, &y)?;
             }
             Sight::Numbers(numbers) => {
@@ -88,6 +89,13 @@ impl Model {
             }
         }
         attended.as_strided(&[tokens, width], &[width, 1], 0)
+    }
+
+    /// A mean of f16 values is within f16's range, and a GPU's tensor cores take it with no staging.
+    fn attended_type(&self) -> DType {
+        let Options { values, precision, flash_attention, .. } = self.options;
+        let is_fast = flash_attention && precision == Precision::Fast && self.device.id() != DeviceId::Cpu;
+        if is_fast && values == Format::Dense(DType::F16) { DType::F16 } else { DType::F32 }
     }
 
     /// With the residual added.
@@ -110,7 +118,8 @@ impl Model {
     }
 
     fn linear<'a>(&self, projection: &'a Projection) -> Linear<'a> {
-        projection.bias.iter().fold(Linear::new(&projection.weight), Linear::bias).precision(self.options.precision)
+        let linear = Linear::new(&projection.weight).precision(self.options.precision).output_dtype(DType::F32);
+        projection.bias.iter().fold(linear, Linear::bias)
     }
 }
 

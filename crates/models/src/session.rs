@@ -58,24 +58,26 @@ impl<'a> Session<'a> {
 
     /// Queues the tokens, and computes no logits.
     pub fn feed(&mut self, tokens: &[u32]) -> Result<()> {
-        self.run(tokens, Wanted::Logits(0), |_| Ok(()))
+        self.run_all_but_last(tokens, Wanted::Logits(0))?;
+        self.run_latest()
     }
 
     /// The likeliest token to follow, chosen on the device.
     pub fn likeliest(&mut self, tokens: &[u32]) -> Result<u32> {
-        self.run(tokens, Wanted::Likeliest, |_| Ok(()))?;
+        self.run_all_but_last(tokens, Wanted::Likeliest)?;
+        self.run_latest()?;
         let Output::Token(token) = &self.latest().output else { unreachable!("the last chunk has what is wanted") };
         Ok(token.to_vec()?[0] as u32)
     }
 
     /// The logits of the last `count` tokens, as `[count, vocabulary]`.
     pub fn logits(&mut self, tokens: &[u32], count: usize) -> Result<&[f32]> {
-        self.gathered.clear();
-        self.run(tokens, Wanted::Logits(count), |session| session.gather())?;
-        if let (true, Output::Logits(logits)) = (self.gathered.is_empty(), &self.steps[self.steps.len() - 1].output) {
-            return Ok(logits.read(&mut self.pinned)?);
+        self.run_all_but_last(tokens, Wanted::Logits(count))?;
+        let last = &self.steps[self.steps.len() - 1];
+        if let (true, Output::Logits(logits)) = (self.gathered.is_empty(), &last.output) {
+            return Ok(last.graph.run_and_read(logits, &mut self.pinned)?);
         }
-        self.gather()?;
+        self.run_latest()?;
         Ok(&self.gathered)
     }
 
@@ -92,8 +94,9 @@ impl<'a> Session<'a> {
         self.steps.iter().rev().map(|step| &step.graph)
     }
 
-    /// `between` is called after each chunk but the last.
-    fn run(&mut self, mut tokens: &[u32], wanted: Wanted, between: fn(&mut Self) -> Result<()>) -> Result<()> {
+    /// The last chunk's step is left as the latest, and ready to run.
+    fn run_all_but_last(&mut self, mut tokens: &[u32], wanted: Wanted) -> Result<()> {
+        self.gathered.clear();
         let vocabulary = self.model.config.vocabulary;
         if let Some(&token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
             return Err(Error::UnknownToken { token, vocabulary });
@@ -101,10 +104,10 @@ impl<'a> Session<'a> {
         for shape in self.chunks(self.length, tokens.len(), wanted)? {
             self.select(shape)?;
             let chunk = tokens.split_off(..shape.tokens).expect("the chunks cover the tokens");
-            self.latest().run(self.model, chunk, self.length)?;
+            self.latest().load(self.model, chunk, self.length)?;
             self.length += chunk.len();
             if !tokens.is_empty() {
-                between(self)?;
+                self.run_latest()?;
             }
         }
         Ok(())
@@ -143,9 +146,12 @@ impl<'a> Session<'a> {
         self.steps.back().expect("a step was selected")
     }
 
-    fn gather(&mut self) -> Result<()> {
-        if let Some(Step { output: Output::Logits(logits), .. }) = self.steps.back() {
-            self.gathered.extend(logits.read(&mut self.pinned)?);
+    /// Gathers its logits, if it has any.
+    fn run_latest(&mut self) -> Result<()> {
+        let Step { graph, output, .. } = &self.steps[self.steps.len() - 1];
+        match output {
+            Output::Logits(logits) => self.gathered.extend(graph.run_and_read(logits, &mut self.pinned)?),
+            _ => graph.run()?,
         }
         Ok(())
     }

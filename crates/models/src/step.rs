@@ -4,11 +4,15 @@ use crate::cache::LayerCache;
 use crate::forward::{Places, Sight};
 use crate::model::Embeddings;
 use crate::{Model, Result};
+use kukri::cuda::kernels::linear::REPRODUCIBLE_TOKENS;
 use kukri::layer::argmax;
 use kukri::{Blocks, DType, Graph, Indices, Tensor};
 
 /// Plain attention takes no length, so its graphs cover the cache in steps of this many slots, as llama.cpp's do.
 const PLAIN_SLOTS: usize = 256;
+
+/// A few queries on a long cache want another kernel. From this length on, each doubling has graphs of its own.
+const LONG_CACHE: usize = 4096;
 
 /// What comes out of some tokens, besides their keys and values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +30,7 @@ pub struct Shape {
     pub wanted: Wanted,
     /// For plain attention.
     slots: Option<usize>,
+    likely_keys: usize,
 }
 
 pub struct Step {
@@ -48,16 +53,18 @@ impl Shape {
     /// `length` is that of the sequence after the step.
     pub fn new(model: &Model, tokens: usize, wanted: Wanted, length: usize, context: usize) -> Shape {
         let slots = (!model.options.flash_attention).then(|| length.next_multiple_of(PLAIN_SLOTS).min(context));
-        Shape { tokens, wanted, slots }
+        let is_long = length >= LONG_CACHE && tokens <= REPRODUCIBLE_TOKENS as usize;
+        let likely_keys = if is_long { 1 << length.ilog2() } else { 0 };
+        Shape { tokens, wanted, slots, likely_keys }
     }
 }
 
 impl Step {
     pub fn record(model: &Model, cache: &[LayerCache], shape: Shape) -> Result<Step> {
-        let (device, Shape { tokens, wanted, slots }) = (&model.device, shape);
+        let (device, Shape { tokens, wanted, slots, likely_keys }) = (&model.device, shape);
         let integers = Indices::new(device, &vec![0; 2 * tokens + 1], &[2 * tokens + 1])?;
         let sight = match slots {
-            None => Sight::Length(integers.narrow(0, 2 * tokens..2 * tokens + 1)?),
+            None => Sight::Length(integers.narrow(0, 2 * tokens..2 * tokens + 1)?, likely_keys),
             Some(slots) => {
                 let numbers = Vec::from_iter((0..slots).map(|slot| slot as f32));
                 Sight::Numbers(Tensor::from_f32(device, &numbers, &[slots, 1], DType::F32)?)
@@ -85,15 +92,14 @@ impl Step {
         Ok(Step { shape, graph, output, integers, rows })
     }
 
-    /// Queues the step for tokens of the vocabulary, of which the first has position `start`.
-    pub fn run(&self, model: &Model, tokens: &[u32], start: usize) -> Result<()> {
+    /// Readies the graph for tokens of the vocabulary, of which the first has position `start`.
+    pub fn load(&self, model: &Model, tokens: &[u32], start: usize) -> Result<()> {
         if let (Embeddings::Host(table), Some(rows)) = (&model.embeddings, &self.rows) {
             let row = |&token: &u32| &table.bytes()[token as usize * table.row_bytes()..][..table.row_bytes()];
             rows.write_bytes(&tokens.iter().map(row).collect::<Vec<_>>().concat())?;
         }
         let (start, end) = (start as i32, (start + tokens.len()) as i32);
         let ids = tokens.iter().map(|&token| token as i32);
-        self.integers.write(&Vec::from_iter((start..end).chain(ids).chain([end])))?;
-        Ok(self.graph.run()?)
+        Ok(self.integers.write(&Vec::from_iter((start..end).chain(ids).chain([end])))?)
     }
 }

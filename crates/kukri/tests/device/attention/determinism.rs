@@ -54,7 +54,7 @@ pub fn register(suite: &mut Suite) {
         });
     }
     suite.add_where(on_cuda, "attention::graphs::lengths_from_the_kernel_before", lengths_from_the_kernel_before);
-    suite.add_where(crate::on_cuda, "attention::determinism::likely_keys", likely_keys);
+    suite.add_where(on_cuda, "attention::determinism::likely_keys", likely_keys);
 }
 
 fn repeats(device: &Device, case: Case) -> Outcome {
