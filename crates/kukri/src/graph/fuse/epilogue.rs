@@ -87,6 +87,8 @@ pub(super) fn into_norm(program: &mut Program, at: usize) -> Option<()> {
         };
         let (weight, y) = pair.views(norm.as_rows(norm.y, norm.rows(), norm.columns)?)?;
         let (weight, buffer) = (weight?, map.inputs[1 - pair.slot].clone()?);
+        // Later passes know a weight that all rows share by its stride, which a single row must have too.
+        let weight = View2 { row_stride: if weight.rows == 1 { 0 } else { weight.row_stride }, ..weight };
         let is_bare = norm.inputs[1..].iter().all(Option::is_none);
         if !is_bare || !pair.commutes(|a, b| a * b) || program.may_alias(&buffer, &map.outputs[0]) {
             return None;
