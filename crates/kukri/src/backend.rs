@@ -1,8 +1,11 @@
 //! What a device must provide. Callers have validated every operand.
 
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
-use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, blas::GemmOp, layer::LayerOp};
-use std::{any::Any, ops::DerefMut, time::Duration};
+use kukri_ops::{
+    AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, blas::GemmOp, layer::DeltaOp, layer::LayerOp,
+};
+use std::ops::{DerefMut, Range};
+use std::{any::Any, time::Duration};
 
 pub(crate) use crate::storage::Storage;
 
@@ -79,11 +82,25 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn host_memory(&self, values: usize) -> Result<HostMemory>;
     /// Replaces the bytes of a buffer from `offset` on, in the order of the queue.
     fn overwrite(&self, buffer: &Storage, offset: usize, bytes: &[u8]) -> Result<()>;
+    /// Sets some bytes of a buffer, in the order of the queue.
+    fn fill(&self, buffer: &Storage, bytes: Range<usize>, value: u8) -> Result<()> {
+        let run = [value; 1 << 16];
+        let end = bytes.end;
+        bytes.step_by(run.len()).try_for_each(|at| self.overwrite(buffer, at, &run[..run.len().min(end - at)]))
+    }
 
     /// Copies a matrix into the layout that this backend's kernels read, as the stack that `view` makes of its rows.
     fn pack(&self, matrix: &Matrix, view: &WeightView) -> Result<Storage>;
     /// The same for raw blocks on this device.
     fn pack_blocks(&self, buffer: &Storage, view: &WeightView) -> Result<Storage>;
+    /// The bytes that [`Backend::pack_over`] may take up, from the first of these contiguous blocks on.
+    fn packing_room(&self, view: &WeightView) -> usize {
+        view.byte_span().len()
+    }
+    /// As [`Backend::pack_blocks`], but the result may take the place of the blocks.
+    fn pack_over(&self, buffer: &Storage, view: &WeightView) -> Result<Storage> {
+        self.pack_blocks(buffer, view)
+    }
     /// The bytes that were packed.
     fn unpack(&self, weight: &Storage) -> Result<Vec<u8>>;
     /// There is at least one row to write.
@@ -96,6 +113,8 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn attention(&self, op: &AttentionOp, operands: &AttentionOperands) -> Result<()>;
     /// There is at least one output. The buffers are in the order that `op` documents.
     fn layer(&self, op: &LayerOp, operands: &[&Storage]) -> Result<()>;
+    /// As [`Backend::layer`].
+    fn delta_rule(&self, op: &DeltaOp, operands: [&Storage; 8]) -> Result<()>;
     /// There is at least one output, and it has terms.
     fn gemm(&self, op: &GemmOp, operands: &GemmOperands) -> Result<()>;
 

@@ -1,7 +1,7 @@
 //! Results on the host, with no allocation for each one.
 
 use crate::backend::{Backend, HostMemory};
-use crate::{DType, Result, Tensor};
+use crate::{DType, Device, Result, Tensor};
 use std::fmt;
 
 /// Where [`Tensor::read`] puts values. It grows as needed, and a GPU writes to it at the bus's full speed.
@@ -11,6 +11,11 @@ pub struct HostBuffer(Option<HostMemory>);
 impl HostBuffer {
     pub fn new() -> HostBuffer {
         HostBuffer::default()
+    }
+
+    /// At least `len` bytes for the caller's own use, which `device` copies to and from at the bus's full speed.
+    pub fn bytes(&mut self, device: &Device, len: usize) -> Result<&mut [u8]> {
+        self.room(&*device.0, len.div_ceil(size_of::<f32>())).map(bytemuck::cast_slice_mut)
     }
 
     pub(crate) fn room(&mut self, backend: &dyn Backend, count: usize) -> Result<&mut [f32]> {

@@ -4,7 +4,7 @@ use crate::backend::{AttentionOperands, GemmOperands, LinearOperands, Storage};
 use crate::cuda::Products;
 use crate::graph::tape;
 use crate::{Device, Result};
-use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, blas::GemmOp, layer::LayerOp};
+use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, blas::GemmOp, layer::DeltaOp, layer::LayerOp};
 use std::sync::Arc;
 
 #[derive(Clone)]
@@ -32,6 +32,8 @@ pub(crate) enum Op {
     Attention(AttentionOp),
     /// Of [`LayerOp::inputs`], with the output in the place of one that is absent.
     Layer(LayerOp),
+    /// Of [`DeltaOp::inputs`].
+    Delta(DeltaOp),
     /// Of the inputs of [`GemmOperands`].
     Gemm(GemmOp),
     Products(Products),
@@ -46,8 +48,12 @@ pub(crate) trait Fused: Send + Sync {
 impl Device {
     /// Runs a validated operation that has some output, or adds it to the graph that this thread is recording.
     pub(crate) fn submit(&self, op: Op, inputs: &[Option<&Storage>], output: &Storage) -> Result<()> {
+        self.submit_several(op, inputs, &[output])
+    }
+
+    pub(crate) fn submit_several(&self, op: Op, inputs: &[Option<&Storage>], outputs: &[&Storage]) -> Result<()> {
         let inputs = inputs.iter().map(|input| input.cloned()).collect();
-        let step = Step { device: self.clone(), op, inputs, outputs: vec![output.clone()] };
+        let step = Step { device: self.clone(), op, inputs, outputs: outputs.iter().copied().cloned().collect() };
         if tape::is_recording(self) {
             return tape::push(step);
         }
@@ -82,6 +88,10 @@ impl Step {
             Op::Layer(op) => {
                 let inputs = self.inputs.iter().map(|input| input.as_ref().unwrap_or(y));
                 backend.layer(op, &inputs.chain([y]).collect::<Vec<_>>())
+            }
+            Op::Delta(op) => {
+                let mut operands = self.operands();
+                backend.delta_rule(op, [(); 8].map(|()| operands.next().expect("the rule has eight operands")))
             }
             Op::Gemm(op) => {
                 let [a, b, bias] = [0, 1, 2].map(|slot| self.input(slot));

@@ -1,13 +1,16 @@
-//! The weighted sum of a token's experts. A thread takes one piece of each, so that a single token makes one trip to memory.
+//! The weighted sum of a token's experts, or of its neighbours in a convolution.
+//!
+//! A thread takes one piece of each, so that a single token makes one trip to memory.
 
 use super::Call;
 use super::operands::{Access, Form, Operands, Output};
 use super::share::{Deal, PLANE, Pattern, Walk};
 use crate::arguments::arguments;
+use crate::functions::activate;
 use crate::target::memory::{Count, take_turn};
 use crate::{Launch, Target};
 use cubecl::prelude::*;
-use kukri_formats::DType;
+use kukri_ops::Activation;
 use kukri_ops::layer::{INPUTS, Mixture};
 
 /// The most experts whose loads are under way together.
@@ -18,7 +21,8 @@ const RESIDUAL: usize = Mixture::RESIDUAL;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Kernel {
     outputs: Form,
-    weights: DType,
+    weights: Form,
+    activation: Option<Activation>,
     residual: Option<Form>,
     y: Form,
     pub(super) pattern: Pattern,
@@ -34,15 +38,15 @@ arguments! {
     }
 }
 
-pub fn launch(call: &Call, Mixture { used, output_stride, weight_stride }: Mixture) -> Launch {
+pub fn launch(call: &Call, Mixture { used, output_stride, weight_stride, activation }: Mixture) -> Launch {
     let pieces = Pattern { walk: Walk::Pieces, len: call.piece_len(&[0]), turns: 1, lanes: PLANE };
     let is_wide =
         call.op.columns.is_multiple_of(pieces.len as usize) && call.own_form(0, pieces).access == Access::Wide;
     let pattern = if is_wide { pieces } else { Pattern::single(PLANE) };
     let [outputs, weights, y] = [0, WEIGHTS, INPUTS].map(|slot| call.own_form(slot, pattern));
-    let at_once = used.div_ceil(used.div_ceil(MOST_AT_ONCE).max(1)).max(1) as u32;
-    let kernel =
-        Kernel { outputs, weights: weights.dtype, residual: call.form(RESIDUAL, pattern), y, pattern, at_once };
+    let most = if weights.access == Access::Repeated { MOST_AT_ONCE } else { MOST_AT_ONCE / 2 };
+    let at_once = used.div_ceil(used.div_ceil(most).max(1)).max(1) as u32;
+    let kernel = Kernel { outputs, weights, activation, residual: call.form(RESIDUAL, pattern), y, pattern, at_once };
     let arguments = Arguments {
         used: used as u32,
         output_stride: (output_stride * outputs.dtype.size()).into(),
@@ -83,11 +87,12 @@ pub fn mix(
         for step in 0..at_once {
             let (expert, exists) = ((first + step) as usize, first + step < arguments.used);
             let byte = weights_row + expert * arguments.weight_stride.get(target);
-            factors.push(weights.read_one_at(exists && share.has_row, byte, comptime![kernel.weights], target));
+            let own_factors = weights.read_at(byte, &share.only_if(exists), comptime![kernel.weights]);
             let row = outputs_row + expert * arguments.output_stride.get(target);
             let own = outputs.read_at(row, &share.only_if(exists), comptime![kernel.outputs]);
             #[unroll]
             for index in 0..count {
+                factors.push(own_factors[index]);
                 values.push(own[index]);
             }
         }
@@ -95,7 +100,8 @@ pub fn mix(
         for step in 0..comptime![at_once as usize] {
             #[unroll]
             for index in 0..count {
-                let sum = fma(factors[step], values[comptime![step * count + index]], sums[index]);
+                let at = comptime![step * count + index];
+                let sum = fma(factors[at], values[at], sums[index]);
                 sums[index] = select(first + comptime![step as u32] < arguments.used, sum, sums[index]);
             }
         }
@@ -103,6 +109,9 @@ pub fn mix(
     let mut results = Sequence::<f32>::new();
     #[unroll]
     for index in 0..count {
+        if comptime![kernel.activation.is_some()] {
+            sums[index] = activate(sums[index], comptime![kernel.activation.unwrap()], target);
+        }
         results.push(if comptime![kernel.residual.is_some()] { sums[index] + residual[index] } else { sums[index] });
     }
     y.write_at(y_row, &share, &results, comptime![kernel.y]);

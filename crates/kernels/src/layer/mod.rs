@@ -5,6 +5,7 @@
 
 mod bytes;
 mod combine;
+pub mod delta;
 mod inner;
 mod map;
 mod merge;
@@ -26,7 +27,7 @@ pub use bytes::pad_bytes;
 use crate::arguments::Argument;
 use crate::{Launch, Shape, Target};
 use cubecl::prelude::*;
-use kukri_ops::layer::{INPUTS, Kind, LayerOp, Operand};
+use kukri_ops::layer::{INPUTS, Kind, LayerOp, Mixture, Operand};
 use operands::{Access, Ahead, EARLY_BYTES, Form};
 use share::{Deal, Pattern};
 
@@ -47,6 +48,7 @@ pub enum Kernel {
     Route(route::Kernel),
     Mix(mix::Kernel),
     Rotary(rotary::Kernel),
+    Delta(delta::Kernel),
     Bytes,
 }
 
@@ -65,10 +67,15 @@ impl Kernel {
             Kernel::Route(kernel) => ("kukri_choose", kernel.pattern.threads(), 128),
             Kernel::Mix(kernel) => ("kukri_mix", kernel.pattern.threads(), 128),
             Kernel::Rotary(_) => ("kukri_rotary", rotary::THREADS, 168),
+            Kernel::Delta(_) => ("kukri_delta", delta::THREADS, 255),
             Kernel::Bytes => ("kukri_bytes", bytes::THREADS, 128),
         };
         let alone = Shape::new(name, threads, 1);
-        let buffers = if let Kernel::Rotary(_) = self { rotary::CHAINS * BUFFERS } else { BUFFERS };
+        let buffers = match self {
+            Kernel::Rotary(_) => rotary::CHAINS * BUFFERS,
+            Kernel::Delta(_) => 2 * BUFFERS,
+            _ => BUFFERS,
+        };
         Shape { buffers, registers: alone.registers.min(registers), ..alone }
     }
 
@@ -97,6 +104,7 @@ impl Kernel {
             Kernel::Route(kernel) => define!(route, kernel),
             Kernel::Mix(kernel) => define!(mix, kernel),
             Kernel::Rotary(kernel) => kernel.define(builder),
+            Kernel::Delta(kernel) => kernel.define(builder, target),
             Kernel::Bytes => define!(bytes),
         }
     }
@@ -164,28 +172,22 @@ impl Call {
         16 / sizes.max().unwrap_or(4) as u32
     }
 
-    /// Whether each row of an operand starts where a piece of `len` values can be moved whole.
-    fn is_aligned(&self, slot: usize, operand: &Operand, len: u32) -> bool {
-        let size = operand.dtype.size();
-        let indexed = match (self.op.kind, slot) {
+    /// The stride along which an operand's rows are chosen, where there is one.
+    fn indexed_stride(&self, slot: usize) -> usize {
+        match (self.op.kind, slot) {
             (Kind::Gather(table), 0) | (Kind::Scatter(table), INPUTS) => table.row_stride,
             (Kind::Mix(mixture), 0) => mixture.output_stride,
+            (Kind::Mix(mixture), Mixture::WEIGHTS) => mixture.weight_stride,
             _ => 0,
-        };
-        let steps = operand.strides.into_iter().chain([indexed]).map(|stride| stride * size);
-        let start = self.addresses[slot] as usize + operand.offset * size;
-        steps.chain([start]).all(|step| step.is_multiple_of((len as usize * size).min(16)))
+        }
     }
 
-    /// The widest way to move an operand's pieces.
+    fn is_aligned(&self, slot: usize, operand: &Operand, len: u32) -> bool {
+        is_aligned(operand, self.addresses[slot], self.indexed_stride(slot), len)
+    }
+
     fn form(&self, slot: usize, pattern: Pattern) -> Option<Form> {
-        let operand = self.operand(slot)?;
-        let access = match operand.column_stride {
-            0 if slot < INPUTS => Access::Repeated,
-            1 if pattern.has_pieces() && self.is_aligned(slot, &operand, pattern.len) => Access::Wide,
-            _ => Access::Narrow,
-        };
-        Some(Form { dtype: operand.dtype, access })
+        Some(form_of(self.operand(slot)?, self.addresses[slot], self.indexed_stride(slot), slot < INPUTS, pattern))
     }
 
     /// The form of the first input or of the output, which every such op has.
@@ -206,4 +208,23 @@ impl Call {
     fn frame(&self, deal: Deal) -> operands::Frame {
         operands::frame(std::array::from_fn(|slot| self.operand(slot)), deal)
     }
+}
+
+/// Whether each row of an operand, also along one more stride, starts where a piece of `len` values can be moved whole.
+fn is_aligned(operand: &Operand, address: u64, stride: usize, len: u32) -> bool {
+    let size = operand.dtype.size();
+    let steps = operand.strides.into_iter().chain([stride]).map(|stride| stride * size);
+    steps
+        .chain([address as usize + operand.offset * size])
+        .all(|step| step.is_multiple_of((len as usize * size).min(16)))
+}
+
+/// The widest way to move an operand's pieces.
+fn form_of(operand: Operand, address: u64, stride: usize, is_input: bool, pattern: Pattern) -> Form {
+    let access = match operand.column_stride {
+        0 if is_input => Access::Repeated,
+        1 if pattern.has_pieces() && is_aligned(&operand, address, stride, pattern.len) => Access::Wide,
+        _ => Access::Narrow,
+    };
+    Form { dtype: operand.dtype, access }
 }

@@ -159,6 +159,10 @@ impl<S: Simd> Backend for Cpu<S> {
         layer::run(self.0, op, operands, &Turn::wait())
     }
 
+    fn delta_rule(&self, op: &kukri_ops::layer::DeltaOp, operands: [&Storage; 8]) -> Result<()> {
+        layer::delta::run(self.0, op, operands, &Turn::wait())
+    }
+
     fn gemm(&self, op: &GemmOp, operands: &GemmOperands) -> Result<()> {
         blas::gemm(self.0, op, operands, &Turn::wait())
     }

@@ -12,9 +12,11 @@ use crate::cpu::zeroed;
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use cudarc::driver::sys;
 use kukri_kernels::linear::{Addresses, Answer, Call, Fusion, Kernels, MAX_EXPERTS, Plan, Question};
-use kukri_kernels::{Launch, ceilings};
-use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, blas::GemmOp, layer::LayerOp};
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use kukri_kernels::{Launch, ceilings, layer::delta};
+use kukri_ops::{
+    AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, blas::GemmOp, layer::DeltaOp, layer::LayerOp,
+};
+use std::{ops::Range, path::PathBuf, sync::Arc, time::Duration};
 
 /// Far more than any L2 holds.
 const CEILING_READ_BYTES: usize = 1 << 30;
@@ -119,10 +121,14 @@ impl Backend for Cuda {
     }
 
     fn clear(&self, storage: &Storage) -> Result<()> {
-        let (buffer, _bound) = (storage.get::<Buffer>(), self.context().bind()?);
+        self.fill(storage, 0..storage.get::<Buffer>().bytes, 0)
+    }
+
+    fn fill(&self, storage: &Storage, bytes: Range<usize>, value: u8) -> Result<()> {
+        let (start, _bound) = (storage.get::<Buffer>().address + bytes.start as u64, self.context().bind()?);
         self.queue.submit([storage], 0, |stream, _| {
-            // SAFETY: the range is the whole buffer.
-            unsafe { sys::cuMemsetD8Async(buffer.address, 0, buffer.bytes, stream) }.during("clearing memory")
+            // SAFETY: the range lies in the buffer.
+            unsafe { sys::cuMemsetD8Async(start, value, bytes.len(), stream) }.during("clearing memory")
         })
     }
 
@@ -152,6 +158,18 @@ impl Backend for Cuda {
     fn pack_blocks(&self, blocks: &Storage, view: &WeightView) -> Result<Storage> {
         let packed = Packed::from_blocks(self.queue.immediate("packing weights")?, blocks.get(), view)?;
         self.judged(packed, &WeightView::packed(view.format(), &view.shape())?)
+    }
+
+    fn packing_room(&self, view: &WeightView) -> usize {
+        Packed::bytes(view).max(view.byte_span().len())
+    }
+
+    fn pack_over(&self, blocks: &Storage, view: &WeightView) -> Result<Storage> {
+        let stream = self.queue.immediate("packing weights")?;
+        let packed = Packed::from_blocks(stream, blocks.get(), view)?;
+        let packed = self.judged(packed, &WeightView::packed(view.format(), &view.shape())?)?;
+        // Last, so that a failure leaves the blocks as they were.
+        packed.get::<Packed>().moved(stream, blocks, view.byte_span().start).map(Storage::new)
     }
 
     fn quantize(&self, op: &QuantizeOp, x: &Storage, ids: Option<&Storage>, blocks: &Storage) -> Result<()> {
@@ -184,6 +202,12 @@ impl Backend for Cuda {
 
     fn layer(&self, op: &LayerOp, operands: &[&Storage]) -> Result<()> {
         self.run_layer(op, operands)
+    }
+
+    fn delta_rule(&self, op: &DeltaOp, operands: [&Storage; 8]) -> Result<()> {
+        let (launch, buffers) = delta::launch(op, operands.map(|operand| operand.get::<Buffer>().address));
+        // SAFETY: the views lie within their buffers.
+        unsafe { self.launch(&launch, &buffers, operands) }
     }
 
     fn gemm(&self, op: &GemmOp, operands: &GemmOperands) -> Result<()> {

@@ -7,6 +7,7 @@ use super::pinned::Pinned;
 use crate::{DeviceId, Result};
 use cudarc::driver::{result, sys};
 use rayon::prelude::*;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 /// A long copy to the GPU goes in pieces of this size, which cores fill a task at a time.
@@ -196,6 +197,15 @@ impl Buffer {
         // SAFETY: the source stays until the stream has been waited for.
         unsafe { result::memcpy_htod_async(self.address + offset as u64, source, stream.raw.0) }
             .during("copying to the GPU")
+    }
+
+    /// Queues a copy of some bytes of a buffer on any GPU, to `offset` in this one.
+    pub fn copy(&self, offset: usize, from: &Buffer, bytes: Range<usize>, stream: &Stream) -> Result<(), Error> {
+        assert!(offset + bytes.len() <= self.bytes && bytes.end <= from.bytes);
+        let (_bound, source) = (stream.context.bind()?, from.address + bytes.start as u64);
+        // SAFETY: both ranges lie in their buffers, whose release the caller orders after this stream's work.
+        unsafe { sys::cuMemcpyDtoDAsync_v2(self.address + offset as u64, source, bytes.len(), stream.raw.0) }
+            .during("copying on the GPU")
     }
 
     pub fn read(&self, offset: usize, into: &mut [u8], stream: &Stream) -> Result<(), Error> {

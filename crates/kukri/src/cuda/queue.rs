@@ -20,7 +20,8 @@ pub(super) struct Queue {
 
 #[derive(Default)]
 struct State {
-    /// Graphs run whenever their owners like, so each of the caller's captures has its own scratch.
+    /// Graphs run whenever their owners like, so each of the caller's captures has its own scratch. Recordings run on
+    /// this stream, and share that of its other work.
     scratch: HashMap<Option<u64>, Option<Storage>>,
     recorders: HashMap<ThreadId, Recorder>,
 }
@@ -28,7 +29,6 @@ struct State {
 /// A recording in the making. It captures a stream of its own, which leaves other threads' work alone.
 struct Recorder {
     stream: Stream,
-    scratch: Option<Storage>,
     operands: Vec<Storage>,
 }
 
@@ -58,10 +58,11 @@ impl Queue {
             return Ok(work(self.stream.raw.0, scratch.address)?);
         }
         let state = &mut *self.state.lock().unwrap();
-        let (stream, scratch, recorded) = match state.recorders.get_mut(&thread::current().id()) {
-            Some(recorder) => (recorder.stream.raw, &mut recorder.scratch, Some(&mut recorder.operands)),
-            None => (self.stream.raw, state.scratch.entry(self.stream.foreign_capture()?).or_default(), None),
+        let (stream, capture, recorded) = match state.recorders.get_mut(&thread::current().id()) {
+            Some(recorder) => (recorder.stream.raw, None, Some(&mut recorder.operands)),
+            None => (self.stream.raw, self.stream.foreign_capture()?, None),
         };
+        let scratch = state.scratch.entry(capture).or_default();
         if scratch_bytes > scratch.as_ref().map_or(0, |scratch| scratch.get::<Buffer>().bytes) {
             *scratch = Some(Storage::new(Buffer::from_driver(&self.stream, scratch_bytes.next_power_of_two())?));
         }
@@ -88,7 +89,7 @@ impl Queue {
         // SAFETY: the stream is new, and `end_capture` below ends the capture on every path.
         unsafe { sys::cuStreamBeginCapture_v2(stream.raw.0, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED) }
             .during("starting a recording")?;
-        let recorder = Recorder { stream, scratch: None, operands: Vec::new() };
+        let recorder = Recorder { stream, operands: Vec::new() };
         self.state.lock().unwrap().recorders.insert(thread::current().id(), recorder);
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
         let recording = self.end_capture();

@@ -1,6 +1,7 @@
 //! Packing weights on the GPU, and getting them back.
 
 use super::memory::{Buffer, Stream};
+use crate::backend::Storage;
 use crate::cpu::zeroed;
 use crate::{DeviceId, Format, Matrix, Result};
 use kukri_kernels::linear::Gain;
@@ -23,6 +24,8 @@ pub(super) struct Packed {
     /// Set while it is loaded, or never; see [`super::backend::Cuda::judged`].
     pub has_low_rank: OnceLock<bool>,
     view: WeightView,
+    /// The buffer that the tiles are part of, if they have none of their own.
+    _home: Option<Storage>,
 }
 
 /// Whole matrices, or a run of one's rows, that cross the bus together.
@@ -65,7 +68,7 @@ impl Packed {
         view: &WeightView,
         fill: impl FnOnce(&Packed, u64) -> Result<()>,
     ) -> Result<Packed> {
-        let tiles = Buffer::allocate(stream, matrix_bytes(view).saturating_mul(view.matrices()))?;
+        let tiles = Buffer::allocate(stream, Packed::bytes(view))?;
         let codebook = codebook(stream, view.format())?;
         let packed = Packed {
             tiles,
@@ -74,6 +77,7 @@ impl Packed {
             gain: Gain::unit(false),
             has_low_rank: OnceLock::new(),
             view: *view,
+            _home: None,
         };
         let (reach, mut words) = (Buffer::allocate(stream, size_of::<[u32; 2]>())?, [0; 2]);
         // SAFETY: the words are the whole buffer.
@@ -81,6 +85,21 @@ impl Packed {
         fill(&packed, reach.address)?;
         reach.read(0, bytemuck::cast_slice_mut(&mut words), stream)?;
         Ok(Packed { gain: Gain::packed(words), ..packed })
+    }
+
+    pub fn bytes(view: &WeightView) -> usize {
+        matrix_bytes(view).saturating_mul(view.matrices())
+    }
+
+    /// A copy, with no order, whose tiles lie in `home` from `offset` on. It is complete on return.
+    pub fn moved(&self, stream: &Arc<Stream>, home: &Storage, offset: usize) -> Result<Packed> {
+        let Buffer { address, bytes, .. } = *home.get();
+        assert!(offset + self.tiles.bytes <= bytes);
+        // SAFETY: the result keeps `home` alive.
+        let tiles = unsafe { Buffer::borrowed(stream, address + offset as u64, self.tiles.bytes) };
+        tiles.copy(0, &self.tiles, 0..self.tiles.bytes, stream)?;
+        stream.synchronize()?;
+        Ok(Packed { tiles, order: None, has_low_rank: self.has_low_rank.clone(), _home: Some(home.clone()), ..*self })
     }
 
     pub fn chunks(&self) -> u64 {

@@ -7,6 +7,7 @@ mod results;
 pub(crate) mod tape;
 mod tune;
 
+pub use memory::Workspace;
 pub use tune::{Trial, tune};
 
 use crate::cuda::{Cuda, Recording};
@@ -43,14 +44,25 @@ impl Graph {
     /// A tensor that `work` makes and that outlives it, as in its result, gets memory of its own. The others share
     /// memory, or are fused away. `work` may make tensors from the host's values, but may not read or rewrite any.
     pub fn record<T>(device: &Device, work: impl FnOnce() -> Result<T>) -> Result<(Graph, T)> {
+        Graph::record_in(&Workspace::new(device), work)
+    }
+
+    /// As [`Graph::record`], with the tensors that nobody holds in memory that the workspace's other graphs use too.
+    pub fn record_in<T>(workspace: &Workspace, work: impl FnOnce() -> Result<T>) -> Result<(Graph, T)> {
+        let device = &workspace.device;
         let (tape, output) = tape::record(device, work)?;
         let mut program = Program::new(device, tape)?;
         fuse::all(&mut program);
-        let temporary_bytes = memory::assign(&program, device)?;
+        let temporary_bytes = memory::assign(&program, workspace)?;
         let capture = |cuda: &Cuda| cuda.rehearse(&program.steps).and_then(|()| cuda.capture(&program.steps));
         let recording = device.as_cuda().ok().map(capture).transpose()?;
         let (device, diverted) = (device.clone(), Mutex::default());
         Ok((Graph { device, steps: program.steps, recording, diverted, temporary_bytes }, output))
+    }
+
+    /// Checks the calls that `work` makes, as recording does, but compiles nothing and gives its tensors no memory.
+    pub fn check(device: &Device, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        tape::record(device, work).map(drop)
     }
 
     /// Queues the operations, on what their tensors hold by then.

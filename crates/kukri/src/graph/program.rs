@@ -75,6 +75,6 @@ impl Program {
 
     /// The caller's own memory may have been wrapped twice.
     pub fn may_alias(&self, a: &Storage, b: &Storage) -> bool {
-        a.is(b) || (crate::foreign::is_foreign(b) && crate::foreign::is_foreign(a))
+        a.meets(b) || (crate::foreign::is_foreign(b) && crate::foreign::is_foreign(a))
     }
 }

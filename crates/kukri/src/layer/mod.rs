@@ -18,6 +18,7 @@
 
 mod experts;
 mod map;
+mod recurrent;
 mod reduce;
 mod rope;
 mod rows;
@@ -26,6 +27,7 @@ mod sort;
 pub use experts::{mix, mix_into, route};
 pub use kukri_ops::layer::{Expression, NormKind, Order, Pairing, RopeOptions, Sections, Yarn};
 pub use map::{cast, copy, map, map_into};
+pub use recurrent::{DeltaRule, convolve, convolve_into};
 pub use reduce::{Norm, Softmax, sum_rows, sum_rows_into};
 pub use rope::Rope;
 pub use rows::{gather, gather_into, scatter, scatter_blocks};

@@ -3,9 +3,10 @@
 use kukri::DType::{self, Bf16, F16, F32};
 use kukri::Format;
 use kukri::cuda::kernels::layer::rotary::{self, Chain, Scatter};
-use kukri::cuda::kernels::{Kernel, layer::Call, quantize};
+use kukri::cuda::kernels::{Kernel, layer::Call, layer::delta, quantize};
 use kukri::layer::{Expression, NormKind, Order, Pairing, RopeOptions, Sections};
-use kukri::ops::{QuantizeOp, Result, View, WeightView, layer::LayerOp, layer::Router};
+use kukri::ops::layer::{DeltaOp, DeltaViews, LayerOp, Router};
+use kukri::ops::{QuantizeOp, Result, View, WeightView};
 
 const HIDDEN: usize = 4096;
 const VOCABULARY: usize = 248_320;
@@ -32,7 +33,19 @@ pub fn uses() -> Vec<(String, Vec<Kernel>)> {
             quantize::Kernel { format, from: F32, wide_loads: true, store_bytes: 8, shares: true, scatters: true };
         uses.push((format!("layers::scatter_{format}"), vec![Kernel::Quantize(kernel)]));
     }
+    for tokens in [1, 8, 4096] {
+        let (launch, _) = delta::launch(&delta_rule(tokens).expect("the operands agree"), [0; 8]);
+        uses.push((format!("layers::delta_rule_m{tokens}"), vec![launch.kernel]));
+    }
     uses
+}
+
+/// That of Qwen3.5.
+fn delta_rule(tokens: usize) -> Result<DeltaOp> {
+    let view = |shape: &[usize]| View::contiguous(F32, shape);
+    let (k, v, gate) = (&view(&[1, tokens, 16, 128])?, &view(&[1, tokens, 32, 128])?, &view(&[1, tokens, 32, 1])?);
+    let (state, snapshots) = (&view(&[1, 32, 128, 128])?, &view(&[1, 1, 32, 128, 128])?);
+    DeltaOp::new(DeltaViews { q: k, k, v, gate, rate: gate, state, y: v, snapshots })
 }
 
 /// The cache is f16 unless it has a format.
@@ -68,6 +81,7 @@ fn ops(tokens: usize, dtype: DType) -> Result<Vec<(&'static str, LayerOp)>> {
         sections: Some(Sections { pairs: [11, 11, 10, 0], interleaved: true }),
         ..neox
     };
+    let (taps, silu) = (View::contiguous(F32, &[HIDDEN, 4])?.transpose(0, 1)?, Some(kukri::Activation::Silu));
     let norm = |kind, x: &View, affine| LayerOp::norm(kind, 1e-6, x, affine, x);
     let best = |columns, keep| LayerOp::sort(Order::Descending, &rows(columns)?, &ids(keep)?);
     Ok(vec![
@@ -96,6 +110,7 @@ fn ops(tokens: usize, dtype: DType) -> Result<Vec<(&'static str, LayerOp)>> {
         ("experts", best(128, 8)?),
         ("route", LayerOp::route(Router { used: 8, normalize: true }, &rows(128)?, &ids(16)?)?),
         ("mix", LayerOp::mix(&View::contiguous(dtype, &[tokens, 8, HIDDEN])?, &ids(8)?, Some(&x), &x)?),
+        ("convolve", LayerOp::convolve(&View::contiguous(dtype, &[tokens + 3, HIDDEN])?, &taps, silu, &x)?),
         ("top_k", best(VOCABULARY, 40)?),
         ("top_8", best(HIDDEN, 8)?),
         ("long_argsort", best(HIDDEN, HIDDEN)?),

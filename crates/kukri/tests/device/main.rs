@@ -23,6 +23,7 @@ mod graph;
 mod large;
 mod layers;
 mod lookup;
+mod memory;
 mod multistage;
 mod properties;
 mod quantize;
@@ -61,6 +62,7 @@ fn main() -> ExitCode {
     large::register(&mut suite);
     layers::register(&mut suite);
     lookup::register(&mut suite);
+    memory::register(&mut suite);
     multistage::register(&mut suite);
     properties::register(&mut suite);
     quantize::register(&mut suite);

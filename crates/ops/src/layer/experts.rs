@@ -2,7 +2,7 @@
 
 use super::op::{check_output, mismatch, repeat};
 use super::{Kind, LayerOp};
-use crate::{Error, MAX_EXTENT, Result, View};
+use crate::{Activation, Error, MAX_EXTENT, Result, View};
 
 /// The greatest shares of a softmax.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,12 +33,14 @@ impl Router {
     }
 }
 
-/// The axis of a token's experts. The operands have no other stride for it.
+/// The axis of a token's experts, or of a convolution's taps. The operands have no other stride for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mixture {
     pub used: usize,
     pub output_stride: usize,
     pub weight_stride: usize,
+    /// Of the sum, before the residual.
+    pub activation: Option<Activation>,
 }
 
 impl Mixture {
@@ -53,7 +55,26 @@ impl Mixture {
         };
         Ok([tokens, &[columns]].concat())
     }
+
+    /// That of `x`, less the tokens that only lead up to the others.
+    pub fn convolved_shape(x: &View, weights: &View) -> Result<Vec<usize>> {
+        let &[taps @ 1..=MAX_EXTENT, channels] = weights.shape() else {
+            return Err(mismatch(WEIGHTS, weights, "[taps, channels], with at least one tap"));
+        };
+        match x.shape().split_last_chunk() {
+            Some((leading, &[len, own])) if len + 1 >= taps && own == channels => {
+                Ok([leading, &[len + 1 - taps, channels]].concat())
+            }
+            _ => Err(mismatch(
+                "x",
+                x,
+                format!("[{} + tokens, {channels}], with or without more axes in front", taps - 1),
+            )),
+        }
+    }
 }
+
+const WEIGHTS: &str = "the tensor of weights";
 
 impl LayerOp {
     /// `y` is f32, and has [`Router::output_shape`].
@@ -66,14 +87,29 @@ impl LayerOp {
     pub fn mix(outputs: &View, weights: &View, residual: Option<&View>, y: &View) -> Result<LayerOp> {
         check_output(y, &Mixture::output_shape(outputs)?)?;
         let axis = outputs.shape().len() - 2;
-        let weights = weights.broadcast("the tensor of weights", &outputs.shape()[..=axis])?.with_last_axis();
+        let weights = weights.broadcast(WEIGHTS, &outputs.shape()[..=axis])?.with_last_axis();
         let used = outputs.shape()[axis];
         if used > MAX_EXTENT {
             return Err(Error::TooLarge { what: "the number of experts to mix", extent: used, limit: MAX_EXTENT });
         }
-        let mixture = Mixture { used, output_stride: outputs.strides()[axis], weight_stride: weights.strides()[axis] };
+        let mixture = Mixture {
+            used,
+            output_stride: outputs.strides()[axis],
+            weight_stride: weights.strides()[axis],
+            activation: None,
+        };
         let [outputs, weights] = [outputs, &weights].map(|view| Some(view.without_axis(axis)));
         let inputs = [outputs, weights, repeat("the residual", residual, y.shape())?];
+        LayerOp::new(Kind::Mix(mixture), y.shape(), &inputs, y)
+    }
+
+    /// A mix of neighbouring rows, with a weight for each column.
+    pub fn convolve(x: &View, weights: &View, activation: Option<Activation>, y: &View) -> Result<LayerOp> {
+        check_output(y, &Mixture::convolved_shape(x, weights)?)?;
+        let (used, output_stride) = (weights.shape()[0], x.strides()[x.shape().len() - 2]);
+        let mixture = Mixture { used, output_stride, weight_stride: weights.strides()[0], activation };
+        let first_rows = View::new(x.dtype(), y.shape(), x.strides(), x.offset())?;
+        let inputs = [Some(first_rows), repeat(WEIGHTS, Some(&weights.without_axis(0)), y.shape())?];
         LayerOp::new(Kind::Mix(mixture), y.shape(), &inputs, y)
     }
 }

@@ -1,5 +1,6 @@
 //! The operations of a layer besides its products and attention.
 
+mod delta;
 mod experts;
 mod expression;
 mod op;
@@ -7,6 +8,7 @@ pub mod reference;
 mod rope;
 mod space;
 
+pub use delta::{DeltaOp, DeltaViews, Series};
 pub use experts::{Mixture, Router};
 pub use expression::{Binary, Expression, LOG_SERIES, Program, Step, TANH_SERIES, TANH_SERIES_END, Unary};
 pub use op::{INPUTS, Inner, Kind, LayerOp, NormKind, Order, Reduction, Table, Terms};

@@ -1,6 +1,7 @@
 //! The layer operations in f64, a row at a time and in their textbook forms, and the measure of error against them.
 
 use super::{Binary, Expression, NormKind, Order, Pairing, RopeOptions, Step, Unary};
+use crate::Activation;
 use crate::reference::{MIN_OUTPUTS_PER_TOKEN, activate};
 use kukri_formats::DType;
 use std::f64::consts::TAU;
@@ -152,6 +153,25 @@ pub fn mix(outputs: &[f32], weights: &[f32], residual: &[f32]) -> Vec<f64> {
     let term = |expert: usize, i: usize| f64::from(weights[expert]) * f64::from(outputs[expert * residual.len() + i]);
     let sum = |i| (0..weights.len()).map(|expert| term(expert, i)).sum::<f64>();
     (0..residual.len()).map(|i| sum(i) + f64::from(residual[i])).collect()
+}
+
+/// For one token, from the rows that end with its own and as many rows of weights.
+pub fn convolve(x: &[f32], weights: &[f32], channels: usize, activation: Option<Activation>) -> Vec<f64> {
+    let sum =
+        |channel| (channel..weights.len()).step_by(channels).map(|i| f64::from(x[i]) * f64::from(weights[i])).sum();
+    (0..channels).map(sum).map(|sum| activation.map_or(sum, |activation| activate(activation, sum))).collect()
+}
+
+/// One token of one head, which changes `state`: a row as long as a key for each of its values.
+pub fn delta_rule(state: &mut [f64], [q, k, v, gate]: [&[f32]; 4], rate: f32) -> Vec<f64> {
+    let dot = |row: &[f64], other: &[f32]| row.iter().zip(other).map(|(a, &b)| a * f64::from(b)).sum::<f64>();
+    let output = |(row, &value): (&mut [f64], &f32)| {
+        row.iter_mut().zip(gate).for_each(|(held, &gate)| *held *= libm::exp(gate.into()));
+        let change = f64::from(rate) * (f64::from(value) - dot(row, k));
+        row.iter_mut().zip(k).for_each(|(held, &key)| *held += change * f64::from(key));
+        dot(row, q) / (k.len() as f64).sqrt()
+    };
+    state.chunks_mut(k.len()).zip(v).map(output).collect()
 }
 
 #[cfg(test)]

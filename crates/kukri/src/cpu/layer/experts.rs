@@ -1,7 +1,7 @@
 //! A router's choice, and the weighted sum of the experts' outputs.
 
 use super::Operands;
-use super::functions::join;
+use super::functions::{activate, join};
 use super::reduce::to_shares;
 use super::sort::put_first;
 use crate::Result;
@@ -38,15 +38,23 @@ pub fn route<S: Simd>(simd: S, operands: &Operands, Router { used, normalize }: 
 pub fn mix<S: Simd>(simd: S, operands: &Operands, mixture: Mixture, turn: &Turn) -> Result<()> {
     let (op, outputs, weights) = (operands.op, operands.input(0), operands.input(Mixture::WEIGHTS));
     in_runs(turn, op.rows(), op.columns * mixture.used.max(1), |rows| {
-        let (mut sums, mut buffer, mut weight) = (zeroed(op.columns)?, zeroed(op.columns)?, [0.0]);
+        let (mut sums, mut buffer) = (zeroed(op.columns)?, zeroed(op.columns)?);
+        let mut factors = zeroed(if weights.operand.column_stride == 0 { 1 } else { op.columns })?;
         for place in rows.map(|row| op.place(row)) {
             sums.fill(0.0);
             for expert in 0..mixture.used {
-                weights.grid.read(weights.operand.row(place) + expert * mixture.weight_stride, 0, &mut weight);
+                weights.grid.read(weights.operand.row(place) + expert * mixture.weight_stride, 0, &mut factors);
                 let row = outputs.operand.row(place) + expert * mixture.output_stride;
-                let (sums, values, [weight]) =
-                    (&mut sums[..], outputs.grid.borrow_or_read(row, 0, &mut buffer), weight);
-                vectorized!(simd, join(sums, values, |sum, value| sum + weight * value));
+                let (sums, values) = (&mut sums[..], outputs.grid.borrow_or_read(row, 0, &mut buffer));
+                if let [weight] = factors[..] {
+                    vectorized!(simd, join(sums, values, |sum, value| sum + weight * value));
+                } else {
+                    join(&mut factors, values, |weight, value| weight * value);
+                    join(sums, &factors, |sum, term| sum + term);
+                }
+            }
+            if let (Some(activation), sums) = (mixture.activation, &mut sums[..]) {
+                vectorized!(simd, activate(activation, sums));
             }
             if let Some(residual) = &operands.inputs[Mixture::RESIDUAL] {
                 residual.read(place, 0, &mut buffer);

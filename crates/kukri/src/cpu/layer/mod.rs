@@ -1,5 +1,6 @@
 //! The layer operations. Each reads runs of a row as f32, works on them in loops that vectorize, and writes them.
 
+pub mod delta;
 mod experts;
 pub mod functions;
 mod inner;
@@ -15,12 +16,7 @@ use kukri_ops::View2;
 use kukri_ops::layer::{AXES, INPUTS, Kind, LayerOp, Operand};
 
 pub fn run<S: Simd>(simd: S, op: &LayerOp, buffers: &[&Storage], turn: &Turn) -> Result<()> {
-    let rows = |operand: Operand, slot: usize, columns| {
-        let Operand { dtype, offset, column_stride, .. } = operand;
-        let view = View2 { dtype, rows: 1, columns, row_stride: 0, column_stride, offset };
-        let buffer = buffers[slot].get::<Buffer>();
-        Rows { buffer, grid: buffer.grid(view, turn), operand }
-    };
+    let rows = |operand, slot: usize, columns| Rows::new(operand, buffers[slot], columns, turn);
     let inputs = std::array::from_fn(|slot| op.inputs[slot].map(|input| rows(input, slot, op.columns)));
     let operands = Operands { op, inputs, y: rows(op.y, INPUTS, op.output_columns()) };
     match op.kind {
@@ -56,6 +52,13 @@ struct Rows<'a> {
 }
 
 impl Rows<'_> {
+    fn new<'a>(operand: Operand, buffer: &'a Storage, columns: usize, turn: &'a Turn) -> Rows<'a> {
+        let Operand { dtype, offset, column_stride, .. } = operand;
+        let (view, buffer) =
+            (View2 { dtype, rows: 1, columns, row_stride: 0, column_stride, offset }, buffer.get::<Buffer>());
+        Rows { buffer, grid: buffer.grid(view, turn), operand }
+    }
+
     /// With the `len` rows along the first axis as its columns.
     fn down<'a>(&'a self, len: usize, turn: &'a Turn) -> Grid<'a> {
         let Operand { dtype, offset, strides: [column_stride, ..], .. } = self.operand;

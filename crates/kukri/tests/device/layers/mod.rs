@@ -6,6 +6,7 @@
 mod everywhere;
 mod experts;
 mod map;
+mod recurrent;
 mod reduce;
 mod refusals;
 mod rope;
@@ -24,6 +25,7 @@ pub fn register(suite: &mut Suite) {
     everywhere::register(suite);
     experts::register(suite);
     map::register(suite);
+    recurrent::register(suite);
     reduce::register(suite);
     refusals::register(suite);
     rope::register(suite);
