@@ -2,6 +2,7 @@
 
 use crate::progress::Progress;
 use anyhow::Result;
+use clap::builder::PossibleValuesParser;
 use kukri::DeviceId;
 use kukri::formats::Mix;
 use kukri_models::synth;
@@ -10,11 +11,14 @@ use std::path::PathBuf;
 #[derive(clap::Args)]
 pub struct Args {
     /// The model whose shapes to take
-    #[arg(value_parser = synth::MODELS, ignore_case = true)]
+    #[arg(value_parser = PossibleValuesParser::new(synth::names()), ignore_case = true)]
     model: String,
     /// q4_k_m, or one of ggml's types such as q8_0, iq4_xs or f16
     #[arg(long = "type", value_name = "TYPE", default_value = "q4_k_m")]
     mix: Mix,
+    /// Write four narrow layers with the same kind of heads, for tests
+    #[arg(long)]
+    small: bool,
     /// The file to write
     #[arg(short, long, value_name = "FILE.gguf")]
     output: PathBuf,
@@ -25,5 +29,5 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let progress = Progress::of_bytes("writing");
-    Ok(synth::write(&synth::config(&args.model)?, args.mix, &args.output, |done, total| progress.update(done, total))?)
+    Ok(synth::write_named(&args.model, args.small, args.mix, &args.output, |done, total| progress.update(done, total))?)
 }
