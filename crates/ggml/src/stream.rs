@@ -1,0 +1,113 @@
+//! What ggml calls a backend: a queue of work, with its events. All those of one device are the same queue.
+
+use crate::card::Card;
+use crate::host::{self, Level, lock};
+use crate::node::Node;
+use crate::store::Store;
+use crate::{abi, buffer};
+use kukri::{Error, Event};
+use std::ffi::c_char;
+use std::sync::{Mutex, MutexGuard};
+
+struct Stream {
+    card: &'static Card,
+    /// The address of the stack of experts that is being sent for the next graph.
+    arriving: Mutex<Option<usize>>,
+}
+
+pub extern "C" fn new(device: &abi::Device, _: *const c_char) -> Box<abi::Backend> {
+    let stream = Stream { card: Card::of(device.context), arriving: Mutex::default() };
+    Box::new(abi::Backend {
+        guid: b"Kukri's backend.",
+        name,
+        free,
+        write,
+        read_and_strided_copies: [0; 3],
+        copy,
+        synchronize,
+        plans: [0; 4],
+        compute,
+        record,
+        wait,
+        optimize: [0],
+        device,
+        context: Box::into_raw(Box::new(stream)).cast(),
+    })
+}
+
+fn stream(backend: &abi::Backend) -> &Stream {
+    // SAFETY: ggml calls these functions only with a backend that `new` made.
+    unsafe { &*backend.context.cast() }
+}
+
+extern "C" fn name(backend: &abi::Backend) -> *const c_char {
+    stream(backend).card.name.as_ptr()
+}
+
+extern "C" fn free(backend: Box<abi::Backend>) {
+    // SAFETY: the context came from a box, and is freed once.
+    drop(unsafe { Box::from_raw(backend.context.cast::<Stream>().cast_mut()) });
+}
+
+unsafe extern "C" fn write(backend: &abi::Backend, tensor: &abi::Tensor, from: *const u8, offset: usize, len: usize) {
+    let (Stream { card, arriving }, node) = (stream(backend), Node(tensor));
+    let Some(buffer) = node.buffer() else { return };
+    // Of experts that live on the host, only those in use are sent. The rest must not hold what was there before, since
+    // the largest scale in a stack sets the precision of all.
+    let is_sparse = buffer.usage == abi::USAGE_COMPUTE && tensor.lens[2] > 1 && len < node.bytes();
+    if is_sparse && lock(arriving).replace(tensor.address) != Some(tensor.address) {
+        card.attempt(|| Store::of(node)?.plain(node.addresses())?.fill(0));
+    }
+    // SAFETY: the arguments are those that the buffer's own function takes.
+    unsafe { (buffer.functions.write)(buffer, tensor, from, offset, len) }
+}
+
+extern "C" fn copy(_: &abi::Backend, _: &abi::Backend, from: &abi::Tensor, to: &abi::Tensor) -> bool {
+    buffer::copy_between(Node(from), Node(to))
+}
+
+extern "C" fn synchronize(backend: &abi::Backend) {
+    let card = stream(backend).card;
+    card.attempt(|| card.device.synchronize());
+}
+
+extern "C" fn compute(backend: &abi::Backend, graph: &abi::Graph) -> abi::Status {
+    let Stream { card, arriving } = stream(backend);
+    *lock(arriving) = None;
+    if card.has_failed() {
+        host::log(Level::Error, "an earlier copy or kernel failed, so the device's memory may be wrong: start again");
+        return abi::FAILED;
+    }
+    let mut status = abi::FAILED;
+    let note =
+        |error: &Error| status = if let Error::OutOfMemory { .. } = error { abi::ALLOCATION_FAILED } else { status };
+    host::guard(|| card.plans.run(graph).inspect_err(note)).map_or(status, |()| abi::SUCCESS)
+}
+
+pub extern "C" fn new_event(device: &abi::Device) -> Box<abi::Event> {
+    Box::new(abi::Event { device, context: Box::into_raw(Box::<Mutex<Event>>::default()).cast() })
+}
+
+pub unsafe extern "C" fn free_event(_: &abi::Device, event: Box<abi::Event>) {
+    // SAFETY: the context came from a box, and is freed once.
+    drop(unsafe { Box::from_raw(event.context.cast::<Mutex<Event>>()) });
+}
+
+fn latest(event: &abi::Event) -> MutexGuard<'_, Event> {
+    // SAFETY: ggml gives a backend only the events of its own kind of device.
+    lock(unsafe { &*event.context.cast() })
+}
+
+extern "C" fn record(backend: &abi::Backend, event: &abi::Event) {
+    let card = stream(backend).card;
+    card.attempt(|| card.device.event().map(|now| *latest(event) = now));
+}
+
+extern "C" fn wait(backend: &abi::Backend, event: &abi::Event) {
+    let card = stream(backend).card;
+    card.attempt(|| card.device.wait_for(&latest(event)));
+}
+
+pub extern "C" fn synchronize_event(device: &abi::Device, event: &abi::Event) {
+    Card::of(device.context).attempt(|| latest(event).synchronize());
+}
