@@ -1,7 +1,9 @@
-// Times whole models in llama.cpp, for ../models.py: llama_model MODEL TEST...
+// Times whole models in llama.cpp, for ../models.py and ../llama_cpp.py:
+//   llama_model MODEL TEST...
 //
 // A test is KIND,TOKENS,DEPTH,MICRO_BATCH,CUBLAS,REPETITIONS, and prints its median milliseconds.
-// The kinds are prompt, decode and verify. The one test "first,TEXT" prints the token after TEXT.
+// The kinds are prompt, decode, verify and slots, which gives a token to each of TOKENS sequences.
+// The one test "first,TEXT" prints the token after TEXT. GGML_BACKEND_PATH replaces ggml's CUDA.
 #include "llama.h"
 
 #include <dlfcn.h>
@@ -55,6 +57,10 @@ class Sequence {
         : vocabulary(llama_vocab_n_tokens(llama_model_get_vocab(model))) {
         llama_context_params params = llama_context_default_params();
         params.n_ctx = params.n_batch = test.depth + test.tokens;
+        if (test.kind == "slots") {
+            params.n_seq_max = test.tokens;
+            params.n_ctx = test.tokens * (test.depth + 256);
+        }
         params.n_ubatch = test.micro_batch;
         params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
         context.reset(llama_init_from_model(model, params));
@@ -68,13 +74,20 @@ class Sequence {
     }
 
     void truncate(int length) {
-        llama_memory_seq_rm(llama_get_memory(context.get()), 0, length, -1);
+        // A recurrent state can only be cleared.
+        if (!llama_memory_seq_rm(llama_get_memory(context.get()), -1, length, -1))
+            throw std::runtime_error("this model cannot take tokens back: use a depth of 0");
     }
 
     // Returns once the logits of the last token, or of all, are on the host.
-    void append(llama_token *tokens, int count, bool all_logits) {
+    // The tokens go to sequence `first`, or with a `step` of one to a sequence each.
+    void append(llama_token *tokens, int count, bool all_logits, int first = 0, int step = 0) {
         std::vector<int8_t> wanted(count, 1);
+        std::vector<llama_seq_id> ids(count), counts(count, 1);
+        std::vector<llama_seq_id *> lists(count);
+        for (int at = 0; at < count; at++) *(lists[at] = &ids[at]) = first + at * step;
         llama_batch batch = llama_batch_get_one(tokens, count);
+        batch.n_seq_id = counts.data(), batch.seq_id = lists.data();
         if (all_logits) batch.logits = wanted.data();
         if (llama_decode(context.get(), batch)) throw std::runtime_error("llama_decode failed");
         llama_synchronize(context.get());
@@ -91,7 +104,9 @@ class Sequence {
 static double median_ms(llama_model *model, const Test &test) {
     force_cublas = test.cublas;
     Sequence sequence(model, test);
-    if (test.depth > 0) sequence.append(sequence.draw(test.depth).data(), test.depth, false);
+    const bool has_slots = test.kind == "slots";
+    for (int slot = 0; slot < (has_slots ? test.tokens : 1) && test.depth > 0; slot++)
+        sequence.append(sequence.draw(test.depth).data(), test.depth, false, slot);
     const int step = test.kind == "decode" ? 1 : test.tokens;
     std::vector<double> times;
     for (int run = -WARM_UP_RUNS; run < test.repetitions; run++) {
@@ -99,7 +114,7 @@ static double median_ms(llama_model *model, const Test &test) {
         sequence.truncate(test.depth);
         const int64_t start = ggml_time_us();
         for (size_t at = 0; at < tokens.size(); at += step)
-            sequence.append(&tokens[at], step, test.kind == "verify");
+            sequence.append(&tokens[at], step, test.kind == "verify" || has_slots, 0, has_slots);
         if (run >= 0) times.push_back((ggml_time_us() - start) / 1e3);
     }
     sequence.likeliest();
@@ -129,12 +144,14 @@ int main(int argc, char **argv) try {
     if (argc < 3) throw std::runtime_error("give a model and at least one test");
     llama_log_set(
         [](ggml_log_level level, const char *text, void *) {
-            if (level == GGML_LOG_LEVEL_ERROR) std::fputs(text, stderr);
+            if (level == GGML_LOG_LEVEL_ERROR || std::getenv("VERBOSE")) std::fputs(text, stderr);
         },
         nullptr);
     const std::filesystem::path folder = std::filesystem::canonical("/proc/self/exe").parent_path();
     // With no driver the tests run on the CPU, which is enough to try a file.
-    if (dlopen("libcuda.so.1", RTLD_NOW | RTLD_GLOBAL)) {
+    if (const char *plugin = std::getenv("GGML_BACKEND_PATH")) {
+        if (!ggml_backend_load(plugin)) throw std::runtime_error("ggml did not take the backend");
+    } else if (dlopen("libcuda.so.1", RTLD_NOW | RTLD_GLOBAL)) {
         cuda_library = load_backend(folder / "libggml-cuda.so");
         if (!llama_supports_gpu_offload()) throw std::runtime_error("ggml found no GPU");
     }

@@ -1,0 +1,113 @@
+"""Times the same llama.cpp with its own CUDA backend and with Kukri's, in one run."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from models import HERE, choices, environment, line
+from sides import log
+from tables import table
+
+MODELS = {
+    "8b": ("llama-3.1-8b", "q4_k_m"),
+    "30b": ("qwen3-30b-a3b", "q4_k_m"),
+    "gpt-oss": ("gpt-oss-20b", "q8_0"),
+    "qwen3.5": ("qwen3.5-9b", "q4_k_m"),
+}
+REPETITIONS = {"decode": 2, "prompt": 3, "verify": 15, "slots": 15}
+
+
+@dataclass(frozen=True)
+class Row:
+    """The floor and the goal are speedups."""
+
+    model: str
+    kind: str
+    tokens: int
+    depth: int = 0
+    micro_batch: int = 512
+    floor: float | None = None
+    goal: float | None = None
+
+    def test(self) -> str:
+        sizes = f"{self.tokens},{self.depth},{self.micro_batch}"
+        return f"{self.kind},{sizes},0,{REPETITIONS[self.kind]}"
+
+    def cells(self, stock: float, kukri: float) -> list[str]:
+        name = f"{self.model}: {self.kind} {self.tokens}"
+        name += f" at depth {self.depth}" if self.depth else ""
+        name += f", -ub {self.micro_batch}" if self.kind == "prompt" else ""
+        is_rate = self.kind in ("decode", "prompt")
+        values = [
+            f"{self.tokens / ms * 1e3:,.0f} tokens/s" if is_rate else f"{ms:.2f} ms"
+            for ms in (stock, kukri)
+        ]
+        return line(name, values, stock / kukri, self.floor, self.goal)
+
+
+def basics(model: str, decode: tuple[float, float], prompt: tuple[float, float]) -> list[Row]:
+    prompts = [Row(model, "prompt", 4096, 0, size, *prompt) for size in (512, 4096)]
+    return [Row(model, "decode", 128, 0, 512, *decode), *prompts]
+
+
+ROWS = [
+    *basics("8b", (1.5, 2), (2.7, 3.5)),
+    Row("8b", "verify", 1, 1024),
+    *(Row("8b", "verify", tokens, 1024, 512, 2.2, 3) for tokens in (4, 8, 16, 64, 256)),
+    *(Row("8b", "slots", slots, 256, 512, 2.2, 3) for slots in (8, 32)),
+    *(row for model in list(MODELS)[1:] for row in basics(model, (1.3, 2), (1.3, 2))),
+]
+
+
+def milliseconds(command: Sequence[str | Path], **variables: str) -> list[float]:
+    log(" ".join([*(f"{name}={value}" for name, value in variables.items()), *map(str, command)]))
+    output = subprocess.check_output(command, env=environment(**variables), text=True)
+    return [float(word) for word in output.split()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    release = HERE.parent / "target/release"
+    parser.add_argument("--models", type=choices(list(MODELS)), default=list(MODELS))
+    parser.add_argument("--kukri", type=Path, default=release / "kukri")
+    parser.add_argument("--plugin", type=Path, default=release / "libggml_kukri.so")
+    parser.add_argument("--folder", type=Path, default=HERE / "peers", help="prepare.py's")
+    parser.add_argument("--files", type=Path, help="a folder that keeps the models' 42 GB")
+    args = parser.parse_args()
+    llama = args.folder.resolve() / "llama/llama_model"
+    build = "cargo build --release --workspace"
+    for file, cure in (args.kukri, build), (args.plugin, build), (llama, "prepare.py llama"):
+        if not file.exists():
+            parser.error(f"{file} is missing: run `{cure}`")
+
+    lines: list[list[str]] = []
+    failed = False
+    for model in args.models:
+        (name, mix), rows = MODELS[model], [row for row in ROWS if row.model == model]
+        with tempfile.TemporaryDirectory() as scratch:
+            file = (args.files or Path(scratch)) / f"{name}-{mix}.gguf"
+            try:
+                if not file.exists():
+                    subprocess.run(
+                        [args.kukri, "synth", name, "--type", mix, "-o", file], check=True
+                    )
+                command = [llama, file, *(row.test() for row in rows)]
+                stock = milliseconds(command)
+                kukri = milliseconds(command, GGML_BACKEND_PATH=str(args.plugin.resolve()))
+            except subprocess.CalledProcessError as error:
+                log(f"Failed: {error}")
+                failed = True
+                continue
+        for row, *times in zip(rows, stock, kukri, strict=True):
+            lines.append(row.cells(*times))
+            log(" | ".join(lines[-1]))
+    print(table(["", "Stock CUDA", "Kukri", "Gain", "Floor", "Goal", "Meets"], lines))
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()
