@@ -2,6 +2,7 @@
 
 use super::tape::Tape;
 use crate::backend::Storage;
+use crate::foreign::is_foreign;
 use crate::step::Step;
 use crate::{Device, Result};
 use std::collections::HashMap;
@@ -11,6 +12,8 @@ pub(super) struct Program {
     pub steps: Vec<Step>,
     /// The bytes of each buffer that only the steps can reach, by [`Storage::id`].
     temporaries: HashMap<usize, usize>,
+    /// Whether any operand is the caller's own memory. Passes compare operands a million times, and asking each is slow.
+    has_foreign: bool,
     /// Keeps those ids from being used again.
     _buffers: Vec<Storage>,
 }
@@ -29,7 +32,13 @@ impl Program {
                 temporaries.insert(id, *bytes);
             }
         }
-        Ok(Program { steps, temporaries, _buffers: buffers.into_values().map(|(buffer, _)| buffer).collect() })
+        let has_foreign = steps.iter().flat_map(Step::operands).any(is_foreign);
+        Ok(Program {
+            steps,
+            temporaries,
+            has_foreign,
+            _buffers: buffers.into_values().map(|(buffer, _)| buffer).collect(),
+        })
     }
 
     /// `None` unless nobody outside the graph can see the buffer.
@@ -47,6 +56,7 @@ impl Program {
 
     /// The step that writes a temporary, if step `reader` is the only other one to use it.
     pub fn sole_source(&self, buffer: &Storage, reader: usize) -> Option<usize> {
+        self.temporary_bytes(buffer)?;
         let writer = (0..reader).rfind(|&at| self.is_written(buffer, at..at + 1))?;
         (self.readers(buffer, writer)? == [reader]).then_some(writer)
     }
@@ -69,12 +79,14 @@ impl Program {
     /// Puts `step` in the place of step `at`, and drops the `others`.
     pub fn replace(&mut self, at: usize, step: Step, others: &[usize]) {
         self.steps[at] = step;
-        let mut places = 0..;
-        self.steps.retain(|_| places.next().is_some_and(|place| place == at || !others.contains(&place)));
+        let mut dropped: Vec<usize> = others.iter().copied().filter(|&place| place != at).collect();
+        dropped.sort_unstable();
+        dropped.dedup();
+        dropped.into_iter().rev().for_each(|place| drop(self.steps.remove(place)));
     }
 
     /// The caller's own memory may have been wrapped twice.
     pub fn may_alias(&self, a: &Storage, b: &Storage) -> bool {
-        a.meets(b) || (crate::foreign::is_foreign(b) && crate::foreign::is_foreign(a))
+        a.meets(b) || (self.has_foreign && is_foreign(b) && is_foreign(a))
     }
 }
