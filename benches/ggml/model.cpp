@@ -75,8 +75,9 @@ class Sequence {
 
     void truncate(int length) {
         // A recurrent state can only be cleared.
-        if (!llama_memory_seq_rm(llama_get_memory(context.get()), -1, length, -1))
-            throw std::runtime_error("this model cannot take tokens back: use a depth of 0");
+        for (llama_seq_id id = 0; id < llama_seq_id(llama_n_seq_max(context.get())); id++)
+            if (!llama_memory_seq_rm(llama_get_memory(context.get()), id, length, -1))
+                throw std::runtime_error("this model cannot take tokens back: use a depth of 0");
     }
 
     // Returns once the logits of the last token, or of all, are on the host.

@@ -7,22 +7,26 @@ use crate::store::Store;
 use crate::{abi, buffer};
 use kukri::{Error, Event};
 use std::ffi::c_char;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard};
 
 struct Stream {
     card: &'static Card,
     /// The address of the stack of experts that is being sent for the next graph.
     arriving: Mutex<Option<usize>>,
+    /// Whether it has queued a graph or a copy since the last wait. Writes need none, and ggml asks before each input.
+    is_busy: AtomicBool,
 }
 
 pub extern "C" fn new(device: &abi::Device, _: *const c_char) -> Box<abi::Backend> {
-    let stream = Stream { card: Card::of(device.context), arriving: Mutex::default() };
+    let stream = Stream { card: Card::of(device.context), arriving: Mutex::default(), is_busy: false.into() };
     Box::new(abi::Backend {
         guid: b"Kukri's backend.",
         name,
         free,
         write,
-        read_and_strided_copies: [0; 3],
+        read,
+        strided_copies: [0; 2],
         copy,
         synchronize,
         plans: [0; 4],
@@ -50,8 +54,8 @@ extern "C" fn free(backend: Box<abi::Backend>) {
 }
 
 unsafe extern "C" fn write(backend: &abi::Backend, tensor: &abi::Tensor, from: *const u8, offset: usize, len: usize) {
-    let (Stream { card, arriving }, node) = (stream(backend), Node(tensor));
-    let Some(buffer) = node.buffer() else { return };
+    let (Stream { card, arriving, .. }, node) = (stream(backend), Node(tensor));
+    let Some(buffer) = node.buffer().filter(|_| len > 0) else { return };
     // Of experts that live on the host, only those in use are sent. The rest must not hold what was there before, since
     // the largest scale in a stack sets the precision of all.
     let is_sparse = buffer.usage == abi::USAGE_COMPUTE && tensor.lens[2] > 1 && len < node.bytes();
@@ -62,17 +66,29 @@ unsafe extern "C" fn write(backend: &abi::Backend, tensor: &abi::Tensor, from: *
     unsafe { (buffer.functions.write)(buffer, tensor, from, offset, len) }
 }
 
-extern "C" fn copy(_: &abi::Backend, _: &abi::Backend, from: &abi::Tensor, to: &abi::Tensor) -> bool {
-    buffer::copy_between(Node(from), Node(to))
+/// It waits, as the host would next, but the copy is in the queue before the graph has ended.
+unsafe extern "C" fn read(_: &abi::Backend, tensor: &abi::Tensor, to: *mut u8, offset: usize, len: usize) {
+    let Some(buffer) = Node(tensor).buffer().filter(|_| len > 0) else { return };
+    // SAFETY: as above.
+    unsafe { (buffer.functions.read)(buffer, tensor, to, offset, len) }
+}
+
+extern "C" fn copy(_: &abi::Backend, backend: &abi::Backend, from: &abi::Tensor, to: &abi::Tensor) -> bool {
+    let is_queued = buffer::copy_between(Node(from), Node(to));
+    stream(backend).is_busy.fetch_or(is_queued, Ordering::Relaxed);
+    is_queued
 }
 
 extern "C" fn synchronize(backend: &abi::Backend) {
-    let card = stream(backend).card;
-    card.attempt(|| card.device.synchronize());
+    let Stream { card, is_busy, .. } = stream(backend);
+    if is_busy.swap(false, Ordering::Relaxed) {
+        card.attempt(|| card.device.synchronize());
+    }
 }
 
 extern "C" fn compute(backend: &abi::Backend, graph: &abi::Graph) -> abi::Status {
-    let Stream { card, arriving } = stream(backend);
+    let Stream { card, arriving, is_busy } = stream(backend);
+    is_busy.store(true, Ordering::Relaxed);
     *lock(arriving) = None;
     if card.has_failed() {
         host::log(Level::Error, "an earlier copy or kernel failed, so the device's memory may be wrong: start again");

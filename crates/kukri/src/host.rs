@@ -41,7 +41,7 @@ impl Tensor {
     }
 
     /// Whether the elements are in row-major order with no gaps, as those of an empty tensor are.
-    pub(crate) fn is_contiguous(&self) -> bool {
+    pub fn is_contiguous(&self) -> bool {
         let mut axes = self.shape().iter().zip(self.strides()).rev();
         let follows = |run: usize, (&len, &stride): (&usize, &usize)| (len == 1 || stride == run).then_some(run * len);
         self.view.element_count() == 0 || axes.try_fold(1, follows).is_some()

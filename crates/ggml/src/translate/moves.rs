@@ -1,7 +1,7 @@
 //! The operations that only move values.
 
 use super::Translation;
-use super::operands::{is_contiguous, reshaped, tile};
+use super::operands::{reshaped, tile};
 use crate::node::{Node, require};
 use kukri::layer::{copy, map_into};
 use kukri::{Result, Tensor};
@@ -15,7 +15,7 @@ impl<'a> Translation<'a> {
             [true, false] => [self.blocks(source, 4)?.as_weight().dequantize()?, self.tensor(node)?],
             [_, true] => return self.quantized(node)?.quantize_from(&reshaped(&self.tensor(source)?, &node.shape())?),
         };
-        if is_contiguous(&y) { copy(&x, &reshaped(&y, x.shape())?) } else { copy(&reshaped(&x, y.shape())?, &y) }
+        if y.is_contiguous() { copy(&x, &reshaped(&y, x.shape())?) } else { copy(&reshaped(&x, y.shape())?, &y) }
     }
 
     pub(super) fn concatenate(&self, node: Node<'a>) -> Result<()> {

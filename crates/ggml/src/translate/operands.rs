@@ -97,7 +97,7 @@ impl<'a> Translation<'a> {
 
     /// Gives a contiguous node the values of a tensor that nothing else writes to. A temporary just takes its memory.
     pub(super) fn define(&self, node: Node<'a>, values: &Tensor) -> Result<()> {
-        let is_alike = values.dtype() == node.dtype()? && is_contiguous(values);
+        let is_alike = values.dtype() == node.dtype()? && values.is_contiguous();
         if is_alike && node.root() == node && self.is_temporary(node) {
             self.temporaries.borrow_mut().insert(node, values.memory());
             return Ok(());
@@ -125,20 +125,13 @@ fn dense_strides(shape: &[usize]) -> Vec<usize> {
     (1..=shape.len()).map(|axis| shape[axis..].iter().product()).collect()
 }
 
-pub fn is_contiguous(x: &Tensor) -> bool {
-    x.shape()
-        .iter()
-        .zip(x.strides().iter().zip(dense_strides(x.shape())))
-        .all(|(&len, (&own, dense))| len == 1 || own == dense)
-}
-
 fn contiguous(x: &Tensor) -> Result<Tensor> {
     kukri::layer::cast(x, x.dtype())
 }
 
 /// The same values in another shape, which is a copy unless they are contiguous.
 pub fn reshaped(x: &Tensor, shape: &[usize]) -> Result<Tensor> {
-    match is_contiguous(x) {
+    match x.is_contiguous() {
         _ if x.shape() == shape => Ok(x.clone()),
         true => x.as_strided(shape, &dense_strides(shape), 0),
         false => reshaped(&contiguous(x)?, shape),

@@ -158,18 +158,10 @@ impl Buffer {
 
     /// Copies into the buffer, and waits, since the source may be pinned memory.
     pub fn write(&self, offset: usize, bytes: &[u8], stream: &Stream) -> Result<(), Error> {
-        assert!(offset + bytes.len() <= self.bytes);
-        let _bound = stream.context.bind()?;
-        let copy = |start: usize, bytes: &[u8]| {
-            // SAFETY: both ranges stay as they are until the next wait returns.
-            unsafe { result::memcpy_htod_async(self.address + (offset + start) as u64, bytes, stream.raw.0) }
-                .during("copying to the GPU")
-        };
         let new = || Pinned::zeroed(stream.context, 2 * PIECE_BYTES / size_of::<f32>());
         let spare = || SPARE.lock().unwrap().pop();
         let Some(mut pinned) = (bytes.len() > PIECE_BYTES).then(|| spare().or_else(new)).flatten() else {
-            copy(0, bytes)?;
-            return stream.synchronize();
+            return self.write_directly(offset, bytes, stream);
         };
         // Several cores fill one piece while the other is on the bus. The driver would use one core.
         for (index, piece) in bytes.chunks(PIECE_BYTES).enumerate() {
@@ -177,26 +169,43 @@ impl Buffer {
             let tasks = filled.par_chunks_mut(TASK_BYTES).zip(piece.par_chunks(TASK_BYTES));
             tasks.for_each(|(to, from)| to.copy_from_slice(from));
             stream.synchronize()?;
-            copy(index * PIECE_BYTES, filled)?;
+            // SAFETY: this half is filled again only after the next wait.
+            unsafe { self.queue_write(offset + index * PIECE_BYTES, filled, stream)? };
         }
         stream.synchronize()?;
         SPARE.lock().unwrap().push(pinned);
         Ok(())
     }
 
+    fn write_directly(&self, offset: usize, bytes: &[u8], stream: &Stream) -> Result<(), Error> {
+        // SAFETY: the bytes stay as they are until the wait returns.
+        unsafe { self.queue_write(offset, bytes, stream)? };
+        stream.synchronize()
+    }
+
+    /// # Safety
+    /// The bytes stay as they are until the stream has been waited for.
+    unsafe fn queue_write(&self, offset: usize, bytes: &[u8], stream: &Stream) -> Result<(), Error> {
+        assert!(offset + bytes.len() <= self.bytes);
+        let _bound = stream.context.bind()?;
+        // SAFETY: the range lies in the buffer, and the caller answers for the source.
+        unsafe { result::memcpy_htod_async(self.address + offset as u64, bytes, stream.raw.0) }
+            .during("copying to the GPU")
+    }
+
     /// As [`Buffer::write`], but a few bytes are only queued: a model writes some before every token.
     pub fn write_in_order(&self, offset: usize, bytes: &[u8], stream: &Stream) -> Result<(), Error> {
+        if bytes.len() > PIECE_BYTES && is_pinned(bytes, stream)? {
+            return self.write_directly(offset, bytes, stream);
+        }
         let mut sources = stream.sources.lock().unwrap();
         // Only a stream of Kukri's own lasts as long as the process.
         if !stream.owned || bytes.len() > QUEUED_BYTES || sources.len() == QUEUED_WRITES {
             drop(sources);
             return self.write(offset, bytes, stream);
         }
-        assert!(offset + bytes.len() <= self.bytes);
-        let (_bound, source) = (stream.context.bind()?, sources.push_mut(bytes.to_vec()));
         // SAFETY: the source stays until the stream has been waited for.
-        unsafe { result::memcpy_htod_async(self.address + offset as u64, source, stream.raw.0) }
-            .during("copying to the GPU")
+        unsafe { self.queue_write(offset, sources.push_mut(bytes.to_vec()), stream) }
     }
 
     /// Queues a copy of some bytes of a buffer on any GPU, to `offset` in this one.
@@ -216,6 +225,13 @@ impl Buffer {
             .during("copying from the GPU")?;
         stream.synchronize()
     }
+}
+
+/// Whether the GPU can read the host's bytes where they lie.
+fn is_pinned(bytes: &[u8], stream: &Stream) -> Result<bool, Error> {
+    let (_bound, mut flags) = (stream.context.bind()?, 0);
+    // SAFETY: the driver only looks the address up, and fails for memory that it has not pinned.
+    Ok(unsafe { sys::cuMemHostGetFlags(&mut flags, bytes.as_ptr().cast_mut().cast()) }.result().is_ok())
 }
 
 impl Drop for Buffer {
