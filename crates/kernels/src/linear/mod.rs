@@ -24,6 +24,7 @@ pub(crate) mod ring;
 mod scratch;
 pub(crate) mod stage;
 mod streaming;
+mod tile;
 mod tiled;
 mod token;
 
@@ -40,7 +41,8 @@ pub use prologue::{MAX_NORM_COLUMNS, Prologue};
 pub(crate) use stage::StageArguments;
 pub use stage::Staging;
 pub use streaming::{StreamingKernel, StreamingTile};
-pub use tiled::{Tile, TiledKernel};
+pub use tile::Tile;
+pub use tiled::TiledKernel;
 
 use crate::arguments::arguments;
 use cubecl::prelude::*;
