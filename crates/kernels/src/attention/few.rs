@@ -101,7 +101,7 @@ impl Problem {
     }
 
     /// Whether the cache is likely to take much longer to read than a kernel takes to start.
-    pub(super) fn is_long(&self, gpu: &Gpu) -> bool {
+    pub fn is_long(&self, gpu: &Gpu) -> bool {
         let bytes = u64::from(self.caches).saturating_mul(u64::from(self.likely_keys) * u64::from(self.key_bytes()));
         bytes > u64::from(gpu.l2_bytes / 2)
     }

@@ -1,5 +1,6 @@
 //! Passes that replace several steps by one. They know operations, and no models.
 
+mod ahead;
 mod epilogue;
 mod products;
 mod rotary;
@@ -30,6 +31,6 @@ pub(super) fn all(program: &mut Program) {
             at = if pass(program, at).is_some() { at.saturating_sub(steps - program.steps.len()) } else { at + 1 };
         }
     }
-    products::look_ahead(program);
-    products::share_ids(program);
+    ahead::look_ahead(program);
+    ahead::share_ids(program);
 }

@@ -1,4 +1,4 @@
-//! What a GPU's products take on: their siblings, a gate, the step that feeds them, and the next one's weights.
+//! What a GPU's products take on: their siblings, a gate, and the step that feeds them.
 
 use crate::backend::Storage;
 use crate::cuda::Products;
@@ -10,14 +10,11 @@ use kukri_ops::layer::{Expression, Kind, LayerOp, NormKind, Operand, Reduction, 
 use kukri_ops::{LinearOp, View2};
 use std::sync::Arc;
 
-/// With more tokens a product does not wait for its weights.
-const AHEAD_TOKENS: usize = 256;
-
-fn products(step: &Step) -> Option<&Products> {
+pub(super) fn products(step: &Step) -> Option<&Products> {
     if let Op::Products(products) = &step.op { Some(products) } else { None }
 }
 
-fn products_mut(step: &mut Step) -> &mut Products {
+pub(super) fn products_mut(step: &mut Step) -> &mut Products {
     let Op::Products(products) = &mut step.op else { unreachable!("the step was seen to be products") };
     products
 }
@@ -173,31 +170,4 @@ fn into_readers(
     }
     program.steps.remove(at);
     Some(())
-}
-
-/// Each product starts the next one's weights on their way, where it is known which they are.
-pub(super) fn look_ahead(program: &mut Program) {
-    let places: Vec<usize> = (0..program.steps.len()).filter(|&at| products(&program.steps[at]).is_some()).collect();
-    for pair in places.windows(2) {
-        let [step, next] = [pair[0], pair[1]].map(|at| &program.steps[at]);
-        let [op, next_op] = [step, next].map(|step| products(step).expect("the step is products").members[0]);
-        if op.is_plain() && next_op.is_plain() && op.m() <= AHEAD_TOKENS {
-            let weights = (0..next.outputs.len()).map(|member| Products::operands(next, member).weight);
-            let weights = weights.chain(&next.inputs[Products::UP]).cloned().collect();
-            products_mut(&mut program.steps[pair[0]]).ahead = weights;
-        }
-    }
-}
-
-/// Experts that follow others of the same ids load their weights while those are at work.
-pub(super) fn share_ids(program: &mut Program) {
-    let direct_ids = |step: &Step| {
-        let is_direct = step.device.as_cuda().ok()?.has_direct_jobs(products(step)?, step);
-        Products::operands(step, 0).ids.filter(|_| is_direct).cloned()
-    };
-    for at in 1..program.steps.len() {
-        if let [Some(before), Some(own)] = [at - 1, at].map(|at| direct_ids(&program.steps[at])) {
-            products_mut(&mut program.steps[at]).has_ids = before.is(&own) && !program.is_written(&own, at - 1..at);
-        }
-    }
 }
