@@ -24,6 +24,7 @@ pub struct Session<'a> {
     pinned: HostBuffer,
     /// Logits that came from several chunks.
     gathered: Vec<f32>,
+    embeddings: Vec<u8>,
 }
 
 impl<'a> Session<'a> {
@@ -38,8 +39,8 @@ impl<'a> Session<'a> {
             return Err(Error::ContextFull { tokens: context, context: model.options.context });
         }
         let cache = model.layers.iter().map(|_| LayerCache::new(model, context)).collect::<kukri::Result<_>>()?;
-        let (steps, pinned, gathered) = Default::default();
-        Ok(Session { model, cache, context, length: 0, steps, pinned, gathered })
+        let (steps, pinned, gathered, embeddings) = Default::default();
+        Ok(Session { model, cache, context, length: 0, steps, pinned, gathered, embeddings })
     }
 
     /// The tokens so far.
@@ -104,7 +105,7 @@ impl<'a> Session<'a> {
         for shape in self.chunks(self.length, tokens.len(), wanted)? {
             self.select(shape)?;
             let chunk = tokens.split_off(..shape.tokens).expect("the chunks cover the tokens");
-            self.latest().load(self.model, chunk, self.length)?;
+            self.steps[self.steps.len() - 1].load(self.model, chunk, self.length, &mut self.embeddings)?;
             self.length += chunk.len();
             if !tokens.is_empty() {
                 self.run_latest()?;

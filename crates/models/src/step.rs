@@ -7,12 +7,16 @@ use crate::{Model, Result};
 use kukri::cuda::kernels::linear::REPRODUCIBLE_TOKENS;
 use kukri::layer::argmax;
 use kukri::{Blocks, DType, Graph, Indices, Tensor};
+use rayon::prelude::*;
 
 /// Plain attention takes no length, so its graphs cover the cache in steps of this many slots, as llama.cpp's do.
 const PLAIN_SLOTS: usize = 256;
 
 /// A few queries on a long cache want another kernel. From this length on, each doubling has graphs of its own.
 const LONG_CACHE: usize = 4096;
+
+/// Fewer embeddings are copied sooner than another thread wakes.
+const PARALLEL_ROWS: usize = 256;
 
 /// What comes out of some tokens, besides their keys and values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,10 +97,17 @@ impl Step {
     }
 
     /// Readies the graph for tokens of the vocabulary, of which the first has position `start`.
-    pub fn load(&self, model: &Model, tokens: &[u32], start: usize) -> Result<()> {
+    ///
+    /// Their embeddings pass through `gathered`. A new buffer for each long prompt would fault in every page.
+    pub fn load(&self, model: &Model, tokens: &[u32], start: usize, gathered: &mut Vec<u8>) -> Result<()> {
         if let (Embeddings::Host(table), Some(rows)) = (&model.embeddings, &self.rows) {
-            let row = |&token: &u32| &table.bytes()[token as usize * table.row_bytes()..][..table.row_bytes()];
-            rows.write_bytes(&tokens.iter().map(row).collect::<Vec<_>>().concat())?;
+            let row_bytes = table.row_bytes();
+            gathered.resize(tokens.len() * row_bytes, 0);
+            let pairs = gathered.par_chunks_mut(row_bytes).zip(tokens).with_min_len(PARALLEL_ROWS);
+            pairs.for_each(|(row, &token)| {
+                row.copy_from_slice(&table.bytes()[token as usize * row_bytes..][..row_bytes])
+            });
+            rows.write_bytes(gathered)?;
         }
         let (start, end) = (start as i32, (start + tokens.len()) as i32);
         let ids = tokens.iter().map(|&token| token as i32);
