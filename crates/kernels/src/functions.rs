@@ -1,4 +1,4 @@
-//! The functions of one value that epilogues and elementwise kernels share.
+//! Small functions that kernels of every family share.
 
 use crate::Target;
 use crate::target::math::{exp, logistic_base_2, reciprocal};
@@ -49,4 +49,14 @@ fn series(x: f32, #[comptime] coefficients: Vec<f32>) -> f32 {
         sum = fma(sum, x, comptime![coefficients[last - 1 - i]]);
     }
     sum
+}
+
+#[cube]
+pub fn zeros(#[comptime] count: usize) -> Array<f32> {
+    let mut array = Array::<f32>::new(count);
+    #[unroll]
+    for index in 0..count {
+        array[index] = 0f32;
+    }
+    array
 }

@@ -126,3 +126,9 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn measure_ceilings(&self) -> Result<Ceilings>;
     fn measure_f32_ceiling(&self) -> Result<f64>;
 }
+
+/// Of the times that [`Backend::time`] gives.
+pub(crate) fn median(mut times: Vec<Duration>) -> Duration {
+    times.sort();
+    times[times.len() / 2]
+}

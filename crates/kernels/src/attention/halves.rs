@@ -103,10 +103,16 @@ impl Spread {
     }
 }
 
-/// The lane's index. Where registers are tight it is found anew, or the compiler would keep a loop's every address.
+/// Where registers are tight, what follows from `value` is found here and not kept from before.
+#[cube]
+pub fn afresh(value: u32, #[comptime] is_tight: bool) -> u32 {
+    if comptime![is_tight] { unaligned::settled::<u32>(value) } else { value }
+}
+
+/// Without [`afresh`], the compiler would keep a loop's every address.
 #[cube]
 pub fn own_lane(#[comptime] is_tight: bool) -> u32 {
-    if comptime![is_tight] { unaligned::settled::<u32>(UNIT_POS) % 32 } else { lane_index() }
+    afresh(UNIT_POS, is_tight) % 32
 }
 
 /// Whether a lane's piece in one `pass` is among the first `count`.

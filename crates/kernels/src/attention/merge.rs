@@ -8,6 +8,7 @@ use super::output::{destination, partial_bytes};
 use super::softmax::LOWEST_BASE;
 use super::variant::Operand;
 use crate::Shape;
+use crate::functions::zeros;
 use crate::ptx::*;
 use cubecl::prelude::*;
 
@@ -74,11 +75,7 @@ pub struct Run {
 #[cube]
 impl Run {
     pub fn new(part: u32, #[comptime] merge: Merge) -> Run {
-        let mut sums = Array::<f32>::new(comptime![merge.run() as usize]);
-        #[unroll]
-        for index in 0..comptime![merge.run() as usize] {
-            sums[index] = 0f32;
-        }
+        let sums = zeros(comptime![merge.run() as usize]);
         let column = (part * 32 + lane_index()) * comptime![merge.run()];
         Run { column, sums, base: LOWEST_BASE.runtime(), total: 0f32, merge }
     }

@@ -6,7 +6,7 @@ use super::Call;
 use super::operands::{Access, Form, Operands, Output};
 use super::share::{Deal, PLANE, Pattern, Walk};
 use crate::arguments::arguments;
-use crate::functions::activate;
+use crate::functions::{activate, zeros};
 use crate::target::memory::{Count, take_turn};
 use crate::{Launch, Target};
 use cubecl::prelude::*;
@@ -75,11 +75,7 @@ pub fn mix(
     } else {
         Sequence::<f32>::new()
     };
-    let mut sums = Array::<f32>::new(count);
-    #[unroll]
-    for index in 0..count {
-        sums[index] = 0f32;
-    }
+    let mut sums = zeros(count);
     for first in range_stepped(0u32, arguments.used, at_once) {
         let mut factors = Sequence::<f32>::new();
         let mut values = Sequence::<f32>::new();

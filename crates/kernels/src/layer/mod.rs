@@ -4,7 +4,7 @@
 //! one kernel, with the function that plans it.
 
 mod bytes;
-mod combine;
+pub(crate) mod combine;
 pub mod delta;
 mod inner;
 mod map;

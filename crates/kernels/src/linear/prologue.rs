@@ -5,6 +5,7 @@
 use super::stage::{Input, MAXIMA_BYTES, RUN};
 use crate::Target;
 use crate::functions::activate;
+use crate::layer::combine::{Combine, floats_across};
 use crate::packed::CHUNK;
 use crate::ptx::*;
 use crate::target::math::inverse_root;
@@ -59,7 +60,12 @@ pub fn note_squares(input: &Input, run: F32x4, place: u32, shared: u32) {
         sum = fma(value, value, sum);
     }
     let wanted = lane_index() == 0 && place < input.k.div_ceil(CHUNK) * CHUNK;
-    store_if::<u32, f32>(wanted, shared + MAXIMA_BYTES + place / SPAN * 4, warp_total(sum), 4u32);
+    store_if::<u32, f32>(
+        wanted,
+        shared + MAXIMA_BYTES + place / SPAN * 4,
+        floats_across(sum, Combine::FloatSum, 32u32, Target::Cuda),
+        4u32,
+    );
 }
 
 /// What the norm multiplies the token by, once a barrier has followed all the notes.
@@ -71,15 +77,8 @@ pub fn norm_factor(input: &Input, shared: u32) -> f32 {
         let span = lane_index() + comptime![32 * turn];
         sum += select(span * SPAN < input.k, load::<u32, f32>(shared + MAXIMA_BYTES + span * 4, 4u32), 0f32);
     }
-    inverse_root(fma(warp_total(sum), input.inverse_k, input.epsilon), Target::Cuda)
-}
-
-#[cube]
-fn warp_total(own: f32) -> f32 {
-    let mut sum = own;
-    #[unroll]
-    for level in 0..5u32 {
-        sum += f32::reinterpret(layer::shuffle_xor(u32::reinterpret(sum), comptime![1u32 << level]));
-    }
-    sum
+    inverse_root(
+        fma(floats_across(sum, Combine::FloatSum, 32u32, Target::Cuda), input.inverse_k, input.epsilon),
+        Target::Cuda,
+    )
 }

@@ -7,7 +7,7 @@ use super::pinned::Pinned;
 use super::planner::Planner;
 use super::queue::Queue;
 use super::weights::Packed;
-use crate::backend::{AttentionOperands, Backend, GemmOperands, HostMemory, LinearOperands, Storage};
+use crate::backend::{AttentionOperands, Backend, GemmOperands, HostMemory, LinearOperands, Storage, median};
 use crate::cpu::zeroed;
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use cudarc::driver::sys;
@@ -94,12 +94,11 @@ impl Cuda {
 
     /// The median rate of a launch that does `amount` of work on `memory`.
     fn rate(&self, (launch, amount): (Launch, f64), memory: &Storage) -> Result<f64> {
-        let mut times = self.time(CEILING_SAMPLES, &mut || {
+        let times = self.time(CEILING_SAMPLES, &mut || {
             // SAFETY: the launch was made for this memory.
             self.queue.submit([memory], 0, |stream, _| unsafe { self.context().launch(&launch, &[], stream, false) })
         })?;
-        times.sort();
-        Ok(amount / times[CEILING_SAMPLES / 2].as_secs_f64())
+        Ok(amount / median(times).as_secs_f64())
     }
 }
 

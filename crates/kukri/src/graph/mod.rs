@@ -10,6 +10,7 @@ mod tune;
 pub use memory::Workspace;
 pub use tune::{Trial, tune};
 
+use crate::backend::median;
 use crate::cuda::{Cuda, Recording};
 use crate::step::{Op, Step};
 use crate::{Device, Result};
@@ -86,14 +87,13 @@ impl Graph {
     /// Steps overlap on a GPU. There the shares come from a run in which steps of different kinds do not.
     pub fn profile(&self) -> Result<Profile> {
         let backend = self.device.immediate("running a graph")?;
-        let mut totals = backend.time(PROFILE_SAMPLES, &mut || self.steps.iter().try_for_each(Step::run))?;
-        totals.sort();
+        let total = median(backend.time(PROFILE_SAMPLES, &mut || self.steps.iter().try_for_each(Step::run))?);
         let runs: Vec<&[Step]> = self.steps.chunk_by(|a, b| kind(a) == kind(b)).collect();
         let times = backend.time_parts(runs.len(), &mut |part| runs[part].iter().try_for_each(Step::run))?;
         let all = times.iter().sum::<Duration>().max(Duration::from_nanos(1));
         let mut shares = [Duration::ZERO; 3];
         for (run, time) in runs.iter().zip(times) {
-            shares[kind(&run[0])] += totals[PROFILE_SAMPLES / 2].mul_f64(time.div_duration_f64(all));
+            shares[kind(&run[0])] += total.mul_f64(time.div_duration_f64(all));
         }
         let [products, attention, rest] = shares;
         Ok(Profile { products, attention, rest })

@@ -1,6 +1,7 @@
 //! Measures the planner's other choices where they will run: among a graph's other steps.
 
 use super::Graph;
+use crate::backend::median;
 use crate::cuda::{Choice, Cuda, Planner, Recording};
 use crate::{Error, Result};
 use kukri_kernels::linear::Question;
@@ -130,10 +131,6 @@ impl Search<'_> {
 
 /// The mean logarithm of the recordings' times, so that each counts alike.
 fn log_time(recordings: &[Recording]) -> Result<f64> {
-    let median = |recording: &Recording| {
-        let mut times = recording.time(SAMPLES)?;
-        times.sort();
-        Ok(times[SAMPLES / 2].as_secs_f64().max(1e-9).ln())
-    };
-    Ok(recordings.iter().map(median).sum::<Result<f64>>()? / recordings.len() as f64)
+    let log = |recording: &Recording| Ok(median(recording.time(SAMPLES)?).as_secs_f64().max(1e-9).ln());
+    Ok(recordings.iter().map(log).sum::<Result<f64>>()? / recordings.len() as f64)
 }

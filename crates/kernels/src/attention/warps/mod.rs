@@ -12,14 +12,15 @@ pub use tile::WarpTile;
 
 use super::Arguments;
 use super::convert::convert_queries;
-use super::halves::{LINE_BYTES, STRIP, Share};
+use super::halves::{LINE_BYTES, STRIP, Share, afresh};
 use super::item::{Item, Lengths, Place};
 use super::softmax::Softmax;
 use super::variant::Variant;
 use super::walk::Walk;
+use crate::functions::zeros;
 use crate::ptx::*;
 use cubecl::prelude::*;
-use products::{accumulate, correct, score, zeros};
+use products::{accumulate, correct, score};
 use supply::{Supply, fetch_next};
 
 /// A warp's place in its block.
@@ -90,12 +91,6 @@ pub fn attend(arguments: &Arguments, #[comptime] tile: WarpTile, #[comptime] var
 #[cube]
 fn own_place(block: u32, arguments: &Arguments, #[comptime] tile: WarpTile) -> Place {
     if comptime![tile.cluster > 1] { Place::among_splits(block, arguments) } else { Place::numbered(block, arguments) }
-}
-
-/// Where registers are tight, what follows from `value` is found here and not kept from before.
-#[cube]
-fn afresh(value: u32, #[comptime] is_tight: bool) -> u32 {
-    if comptime![is_tight] { unaligned::settled::<u32>(value) } else { value }
 }
 
 #[cube]

@@ -16,16 +16,6 @@ use cubecl::prelude::*;
 const BLOCK_STEPS: u32 = BLOCK / 4;
 
 #[cube]
-pub fn zeros(#[comptime] count: usize) -> Array<f32> {
-    let mut array = Array::<f32>::new(count);
-    #[unroll]
-    for index in 0..count {
-        array[index] = 0f32;
-    }
-    array
-}
-
-#[cube]
 pub fn piece(sums: &Array<f32>, #[comptime] index: usize) -> F32x4 {
     let mut piece = F32x4::empty();
     #[unroll]
