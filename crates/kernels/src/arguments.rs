@@ -1,36 +1,62 @@
 //! Structs of scalars that the host fills and a kernel reads, from one declaration.
 
-use cubecl::ScalarBuilder;
 use cubecl::prelude::*;
 
 /// `declare` and `push` must visit the same scalars in the same order.
 pub trait Argument: CubeType {
     fn declare(builder: &mut KernelBuilder) -> Self::ExpandType;
-    fn push(&self, scalars: &mut ScalarBuilder);
+    fn push(&self, scalars: &mut Scalars);
+}
+
+/// Arguments by type. CubeCL's own builder looks each one's type up, which took a third of the time to make a launch.
+pub struct Scalars {
+    floats: Vec<f32>,
+    words: Vec<u32>,
+    addresses: Vec<u64>,
+}
+
+impl Scalars {
+    /// As CubeCL lays them out: type after type in its order of types, each padded to eight bytes, and `spare` zeros.
+    pub fn of(arguments: &[impl Argument], spare: usize) -> Vec<u64> {
+        let mut scalars = Scalars {
+            floats: Vec::with_capacity(16),
+            words: Vec::with_capacity(128),
+            addresses: Vec::with_capacity(64),
+        };
+        arguments.iter().for_each(|argument| argument.push(&mut scalars));
+        let lists = [f32::as_bytes(&scalars.floats), u32::as_bytes(&scalars.words), u64::as_bytes(&scalars.addresses)];
+        let mut laid_out = vec![0; lists.iter().map(|list| list.len().div_ceil(8)).sum::<usize>() + spare];
+        let (bytes, mut start) = (bytemuck::cast_slice_mut::<u64, u8>(&mut laid_out), 0);
+        for list in lists {
+            bytes[start..][..list.len()].copy_from_slice(list);
+            start += list.len().next_multiple_of(8);
+        }
+        laid_out
+    }
 }
 
 macro_rules! scalar_arguments {
-    ($($scalar:ty),*) => {$(
+    ($($scalar:ty: $list:ident),*) => {$(
         impl Argument for $scalar {
             fn declare(builder: &mut KernelBuilder) -> Self::ExpandType {
                 <$scalar as LaunchArg>::expand(&(), builder)
             }
 
-            fn push(&self, scalars: &mut ScalarBuilder) {
-                scalars.push(*self);
+            fn push(&self, scalars: &mut Scalars) {
+                scalars.$list.push(*self);
             }
         }
     )*};
 }
 
-scalar_arguments!(u32, u64, f32);
+scalar_arguments!(u32: words, u64: addresses, f32: floats);
 
 impl<A: Argument, B: Argument> Argument for (A, B) {
     fn declare(builder: &mut KernelBuilder) -> Self::ExpandType {
         (A::declare(builder), B::declare(builder))
     }
 
-    fn push(&self, scalars: &mut ScalarBuilder) {
+    fn push(&self, scalars: &mut Scalars) {
         self.0.push(scalars);
         self.1.push(scalars);
     }
@@ -54,7 +80,7 @@ impl<T: Argument, const N: usize> Argument for List<T, N> {
         items
     }
 
-    fn push(&self, scalars: &mut ScalarBuilder) {
+    fn push(&self, scalars: &mut Scalars) {
         self.0.iter().for_each(|item| item.push(scalars));
     }
 }
@@ -75,7 +101,7 @@ macro_rules! arguments {
                 Expand { $($field: <$type as $crate::arguments::Argument>::declare(builder),)* }
             }
 
-            fn push(&self, scalars: &mut cubecl::ScalarBuilder) {
+            fn push(&self, scalars: &mut $crate::arguments::Scalars) {
                 $($crate::arguments::Argument::push(&self.$field, scalars);)*
             }
         }
@@ -83,3 +109,20 @@ macro_rules! arguments {
 }
 
 pub(crate) use arguments;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn scalars_lie_as_cubecl_lays_them_out() {
+        let mut builder = cubecl::ScalarBuilder::default();
+        builder.push(1u64);
+        builder.push(2u32);
+        builder.push(3f32);
+        builder.push(4u64);
+        let mut expected = vec![0; builder.len_aligned() + 1];
+        builder.finish(&mut expected);
+        assert_eq!(Scalars::of(&[((1u64, 2u32), (3f32, 4u64))], 1), expected);
+    }
+}

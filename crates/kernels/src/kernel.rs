@@ -1,9 +1,8 @@
 //! Every kernel by name, and what launching one takes.
 
-use crate::arguments::Argument;
+use crate::arguments::{Argument, Scalars};
 use crate::linear::{ExactKernel, PipelinedKernel, Routing, Staging, multistage, raw};
 use crate::{Architecture, attention, ceilings, compile, layer, packed, quantize};
-use cubecl::ScalarBuilder;
 
 /// All that a kernel's source depends on. Sizes and addresses are arguments, and not part of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -132,10 +131,7 @@ impl Launch {
 
     /// For a kernel that declares as many.
     pub(crate) fn of_several(kernel: Kernel, blocks: u32, shared_bytes: u32, arguments: &[impl Argument]) -> Launch {
-        let mut builder = ScalarBuilder::default();
-        arguments.iter().for_each(|argument| argument.push(&mut builder));
-        let mut scalars = vec![0; builder.len_aligned() + compile::METADATA_WORDS];
-        builder.finish(&mut scalars);
+        let scalars = Scalars::of(arguments, compile::METADATA_WORDS);
         Launch { kernel, blocks, shared_bytes, tensor_maps: Vec::new(), scalars }
     }
 }
