@@ -65,19 +65,13 @@ pub fn lookup<Y: Int>(
     let (chunks, first) = (rows.chunks() as usize, (CUBE_POS_X * UNITS + UNIT_POS % 32 / 4) as usize);
     for unit in range_stepped(first, selection.count.get() * chunks, (CUBE_COUNT_X * UNITS) as usize) {
         let (output_row, chunk) = (unit / chunks, (unit % chunks) as u32);
-        let mut counted = output_row;
-        let mut exists = true;
-        if selection.id_columns.get() != 0 {
-            let id = ids[selection.id_place(output_row)];
-            counted = id as usize;
-            exists = id < 0x8000_0000u32 && counted < rows.matrices as usize * rows.rows as usize;
-        }
+        let counted = selection.source(ids, output_row);
         let mut values = Array::<f32>::new(16usize);
         #[unroll]
         for index in 0..16usize {
             values[index] = 0f32;
         }
-        if exists {
+        if counted < selection.sources() {
             decode_row(&mut values, weights, codebook, rows, counted, chunk, kernel, target);
         }
 
@@ -97,13 +91,28 @@ pub fn lookup<Y: Int>(
 
 /// As [`Order::column`].
 #[cube]
-fn lane_column(place: u32, index: u32, #[comptime] order: Order) -> u32 {
+pub(super) fn lane_column(place: u32, index: u32, #[comptime] order: Order) -> u32 {
     let (lanes, pairs, halves) = comptime![(order.strides()[0], order.strides()[1], order.strides()[2])];
     place * lanes + index / 2 * pairs + index % 2 * halves
 }
 
 #[cube]
 impl Selection {
+    /// The rows of the whole stack.
+    pub fn sources(&self) -> usize {
+        self.weight.matrices as usize * self.weight.rows as usize
+    }
+
+    /// Which of them an output row is; past the last, if none.
+    pub fn source(&self, ids: &[u32], output_row: usize) -> usize {
+        let mut source = output_row;
+        if self.id_columns.get() != 0 {
+            let id = ids[self.id_place(output_row)];
+            source = select(id < 0x8000_0000u32, id as usize, self.sources());
+        }
+        source
+    }
+
     fn id_place(&self, index: usize) -> usize {
         let (row, column) = (index / self.id_columns.get(), index % self.id_columns.get());
         self.id_offset.get() + row * self.id_row_stride.get() + column * self.id_column_stride.get()
@@ -113,7 +122,7 @@ impl Selection {
 /// This thread's 16 values of one chunk of a row, which is `counted` through the whole stack.
 #[cube]
 #[allow(clippy::too_many_arguments)]
-fn decode_row(
+pub(super) fn decode_row(
     values: &mut Array<f32>,
     weights: &[u32],
     codebook: &[u32],
@@ -140,14 +149,14 @@ fn decode_row(
 
 /// One chunk of a raw row.
 #[derive(CubeType)]
-struct RawChunk {
-    blocks: Reader,
-    header: Reader,
+pub(super) struct RawChunk {
+    pub blocks: Reader,
+    pub header: Reader,
 }
 
 /// As [`exact_weights`], for the quad's first row alone.
 #[cube]
-fn raw_weights(
+pub(super) fn raw_weights(
     file: &[u32],
     codebook: &[u32],
     raw: &RawChunk,
@@ -218,7 +227,7 @@ fn gather_first_row(
 
 /// The weights of `both` of a quad's rows come in pairs, by turns.
 #[cube]
-fn take_row(values: &mut Array<f32>, both: &Array<f32>, second: bool) {
+pub(super) fn take_row(values: &mut Array<f32>, both: &Array<f32>, second: bool) {
     #[unroll]
     for index in 0..16usize {
         let first = comptime![index / 2 * 4 + index % 2];

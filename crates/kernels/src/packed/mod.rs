@@ -2,6 +2,7 @@
 
 pub(crate) mod decode;
 pub(crate) mod exact;
+mod expand;
 pub(crate) mod gather;
 pub(crate) mod grid;
 mod header;
@@ -37,6 +38,7 @@ pub enum Kernel {
     Pack(Layout),
     Unpack(Layout),
     Lookup(Lookup),
+    Expand(Lookup),
 }
 
 impl Kernel {
@@ -45,6 +47,7 @@ impl Kernel {
             Kernel::Pack(layout) => (layout.packing_shape(), 3),
             Kernel::Unpack(_) => (Shape::new("kukri_unpack", THREADS, 1), 3),
             Kernel::Lookup(_) => (Shape::new("kukri_lookup", THREADS, 1), 5),
+            Kernel::Expand(_) => (Shape::new("kukri_expand", THREADS, 1), 4),
         };
         Shape { buffers, ..shape }
     }
@@ -61,6 +64,11 @@ impl Kernel {
             }
             Kernel::Lookup(kernel) if kernel.y == DType::F32 => define_lookup::<u32>(b, kernel, target),
             Kernel::Lookup(kernel) => define_lookup::<u16>(b, kernel, target),
+            Kernel::Expand(kernel) => {
+                let (weights, codebook, ids, mut y) = (slice(b), slice(b), slice(b), slice(b));
+                let selection = Selection::declare(b);
+                expand::expand::expand(&b.scope, &weights, &codebook, &ids, &mut y, &selection, kernel, target);
+            }
         }
     }
 
@@ -98,6 +106,17 @@ pub fn lookup(op: &LookupOp, ordered: bool) -> Launch {
     let blocks = (op.y.rows * op.y.columns.div_ceil(CHUNK as usize)).div_ceil(lookup::UNITS as usize);
     let kernel = Kernel::Lookup(Lookup { layout, raw, y: op.y.dtype });
     kernel.launch(blocks, 0, &Selection::new(op, ordered))
+}
+
+/// The same, faster, where the rows are several, of halves in their own order. Y starts on a word, and is the fourth buffer.
+pub fn expand(op: &LookupOp) -> Option<Launch> {
+    let (layout, raw, y) = (Layout::new(op.weight.format()), op.weight.raw_offset().is_some(), op.y);
+    let has_pairs = y.dtype != DType::F32 && y.columns.is_multiple_of(2) && layout.order() != Order::Interleaved;
+    let blocks = y.rows.div_ceil(lookup::UNITS as usize) * y.columns.div_ceil(CHUNK as usize);
+    let has_header = raw && layout.description().row_header_bytes > 0;
+    let (kernel, is_many) = (Lookup { layout, raw, y: y.dtype }, y.rows.min(op.weight.row_count()) > 1);
+    (has_pairs && is_many && !has_header)
+        .then(|| Kernel::Expand(kernel).launch(blocks, kernel.expanding_bytes(), &Selection::new(op, false)))
 }
 
 fn run_of(rows: &WeightView, all_rows: usize) -> Rows {

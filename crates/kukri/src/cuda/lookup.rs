@@ -16,11 +16,16 @@ impl Cuda {
             let packed = weight.get::<Packed>();
             ((packed.tiles.address, op.weight), packed.order.as_ref())
         };
-        let launch = packed::lookup(&LookupOp { weight: view, ..*op }, order.is_some());
         let buffers = [Some(codebook(&self.queue.stream, view.format())?), ids.map(Storage::get), order, Some(y.get())];
         let [codebook, id_words, order, values] = buffers.map(|buffer| buffer.map_or(0, |buffer| buffer.address));
+        // The kernels write from the start of their buffer.
+        let (op, values) = (LookupOp { weight: view, ..*op }, values + op.y.byte(0, 0) as u64);
+        let (launch, buffers) = match packed::expand(&op).filter(|_| order == 0 && values.is_multiple_of(4)) {
+            Some(launch) => (launch, [weights, codebook, id_words, values, 0]),
+            None => (packed::lookup(&op, order != 0), [weights, codebook, id_words, order, values]),
+        };
         let (plain, used) = (Cuda { dependent: false, ..self.clone() }, [weight, y].into_iter().chain(ids));
         // SAFETY: the views lie within their buffers, the kernel checks each id, and a plain launch does its waiting.
-        unsafe { plain.launch(&launch, &[weights, codebook, id_words, order, values], used) }
+        unsafe { plain.launch(&launch, &buffers, used) }
     }
 }

@@ -15,10 +15,12 @@ pub fn uses(gpu: &Gpu) -> Vec<(String, Vec<Kernel>)> {
     let of = |format: Format| {
         let layout = Layout::new(format);
         let lookup = |raw, y| packed::Kernel::Lookup(Lookup { layout, raw, y });
+        let expand = |raw| Kernel::Packed(packed::Kernel::Expand(Lookup { layout, raw, y: DType::Bf16 }));
         let packed = [packed::Kernel::Pack(layout), packed::Kernel::Unpack(layout), lookup(false, DType::F32)];
         [
             (format.to_string(), packed.map(Kernel::Packed).to_vec()),
             (format!("{format}::raw"), vec![Kernel::Packed(lookup(true, DType::F16))]),
+            (format!("{format}::expand"), [false, true].map(expand).to_vec()),
             (format!("{format}::raw_m1"), product(format, 1, gpu)),
             (format!("{format}::raw_m16"), product(format, 16, gpu)),
         ]

@@ -1,11 +1,11 @@
 //! Rows of a weight by their ids, as an embedding takes them.
 
 use crate::blocks::Spacing;
-use crate::case::{assert_same_bits, label, whole_blocks};
+use crate::case::{assert_refused, assert_same_bits, label, whole_blocks};
 use crate::formats::shuffled;
 use crate::stack::KINDS;
 use crate::{Outcome, Suite};
-use kukri::{DType, Device, Format, Indices, Matrix, Weight};
+use kukri::{DType, Device, Format, Indices, Matrix, Tensor, Weight};
 
 const ROWS: usize = 3 * 37;
 /// Both ends of each matrix of 37 rows, a repeat, and ids that name no row.
@@ -24,6 +24,7 @@ pub fn register(suite: &mut Suite) {
         };
         add("halves", |device, matrix| {
             let weight = Weight::new(device, &matrix)?;
+            check(Spacing::ODD.place(device, &matrix, &[3])?.as_weight(), &matrix, DType::Bf16)?;
             [DType::F16, DType::Bf16].into_iter().try_for_each(|dtype| check(&weight, &matrix, dtype))
         });
         add("stack", |device, matrix| check(&Weight::stacked(device, &matrix, &[3])?, &matrix, DType::F32));
@@ -33,6 +34,7 @@ pub fn register(suite: &mut Suite) {
             check(&Weight::new(device, &matrix)?, &matrix, DType::F32)
         });
     }
+    suite.add("lookup::into_a_view", into_a_view);
     suite.add("lookup::shapes_of_ids", shapes_of_ids);
 }
 
@@ -54,6 +56,20 @@ fn check_ids(weight: &Weight, matrix: &Matrix, ids: &Indices, values: &[i32], dt
         row.iter_mut().for_each(|value| *value = dtype.round(*value));
     }
     assert_same_bits(&rows.to_f32()?, &expected, format_args!("{ids:?} of {weight:?} as {dtype}"));
+    Ok(())
+}
+
+fn into_a_view(device: &Device) -> Outcome {
+    let matrix = matrix(KINDS[0])?;
+    let (weight, k) = (Weight::new(device, &matrix)?, matrix.columns());
+    let expected = Vec::from_iter(matrix.dequantize().into_iter().map(|value| DType::F16.round(value)));
+    // On a word, and off one.
+    for offset in [2, 3] {
+        let whole = Tensor::zeros(device, &[ROWS * k + offset], DType::F16)?;
+        weight.rows_into(None, &whole.as_strided(&[ROWS, k], &[k, 1], offset)?)?;
+        assert_same_bits(&whole.to_f32()?, &[&vec![0.0; offset][..], &expected].concat(), "every row");
+    }
+    assert_refused(weight.rows_into(None, &Tensor::zeros(device, &[k, ROWS], DType::F16)?.transpose(0, 1)?), "gaps");
     Ok(())
 }
 
