@@ -1,6 +1,6 @@
 //! What a NumPy array or a PyTorch tensor is, and how to make one.
 
-use crate::torch::Torch;
+use crate::{dlpack::Description, torch::Torch};
 use kukri::{DType, DeviceId};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::sync::PyOnceLock;
@@ -105,28 +105,19 @@ impl<'py> Array<'py> {
     }
 
     fn of_torch(name: &'static str, object: &Bound<'py, PyAny>, torch: &Torch) -> PyResult<Self> {
-        let py = object.py();
-        let device = if object.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
-            DeviceId::Cuda(object.call_method0(intern!(py, "get_device"))?.extract()?)
-        } else if object.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
-            DeviceId::Cpu
-        } else {
-            let device = object.getattr("device")?;
-            return Err(PyValueError::new_err(format!("{name} is on device {device}: move it to cpu or cuda")));
+        let unreadable = || match object.getattr("device") {
+            Ok(device) => {
+                PyValueError::new_err(format!("{name} is on device {device}: give a strided tensor on cpu or cuda"))
+            }
+            Err(error) => error,
         };
-        let dtype = object.getattr(intern!(py, "dtype"))?;
-        let array = Array {
-            name,
-            object: object.clone(),
-            kind: Kind::Torch,
-            element: torch.dtypes.iter().position(|known| dtype.is(known)).map(|index| Element::ALL[index]),
-            device,
-            address: object.call_method0(intern!(py, "data_ptr"))?.extract()?,
-            // ComfyUI's class of GGUF tensors gives `shape` another meaning.
-            shape: integers(&object.call_method0(intern!(py, "size"))?)?,
-            strides: integers(&object.call_method0(intern!(py, "stride"))?)?,
-            is_writable: true,
-        };
+        let capsule = torch.to_dlpack.bind(object.py()).call1((object,)).map_err(|_| unreadable())?;
+        // SAFETY: that is where the capsule came from.
+        let tensor = unsafe { Description::of(&capsule) }?;
+        let (device, element, [shape, strides]) =
+            (tensor.device().ok_or_else(unreadable)?, tensor.element(), tensor.axes());
+        let (object, kind, address) = (object.clone(), Kind::Torch, tensor.address());
+        let array = Array { name, object, kind, element, device, address, shape, strides, is_writable: true };
         if array.address == 0 && !array.shape.contains(&0) {
             return Err(PyValueError::new_err(format!("{name} has no memory: to trace a model, use kukri.torch")));
         }
@@ -139,7 +130,7 @@ impl<'py> Array<'py> {
         let (address, is_read_only): (u64, bool) = interface.get_item(intern!(py, "data"))?.extract()?;
         let code: String = interface.get_item(intern!(py, "typestr"))?.extract()?;
         let element = Element::ALL.into_iter().find(|element| element.properties().2 == Some(&code));
-        let (size, shape) = (element.map_or(1, Element::size), integers(&object.getattr(intern!(py, "shape"))?)?);
+        let (size, shape) = (element.map_or(1, Element::size), object.getattr(intern!(py, "shape"))?.extract()?);
         let in_elements = |bytes: isize| Some(usize::try_from(bytes).ok().filter(|it| it.is_multiple_of(size))? / size);
         let strides: Vec<isize> = object.getattr(intern!(py, "strides"))?.extract()?;
         let strides: Option<_> = strides.into_iter().map(in_elements).collect();
@@ -157,7 +148,7 @@ impl<'py> Array<'py> {
         let py = self.object.py();
         Ok(self.kind == Kind::Torch
             && self.object.getattr(intern!(py, "requires_grad"))?.is_truthy()?
-            && self.kind.module(py)?.call_method0(intern!(py, "is_grad_enabled"))?.is_truthy()?)
+            && Torch::get(py)?.module.bind(py).call_method0(intern!(py, "is_grad_enabled"))?.is_truthy()?)
     }
 
     /// From its first byte to its last.
@@ -173,8 +164,4 @@ impl<'py> Array<'py> {
             Err(error) => error,
         }
     }
-}
-
-fn integers(tuple: &Bound<PyAny>) -> PyResult<Vec<usize>> {
-    tuple.cast::<PyTuple>()?.iter_borrowed().map(|integer| integer.extract()).collect()
 }

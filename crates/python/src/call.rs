@@ -6,7 +6,6 @@ use crate::torch;
 use kukri::ops::View;
 use kukri::{Blocks, DType, Device, Format, Indices, Tensor};
 use pyo3::exceptions::PyValueError;
-use pyo3::types::PyTuple;
 use pyo3::{intern, prelude::*};
 
 pub type Object<'py> = Bound<'py, PyAny>;
@@ -141,15 +140,13 @@ impl<'py> Call<'py> {
         work: impl FnOnce(&Tensor) -> kukri::Result<()> + Send,
     ) -> PyResult<Object<'py>> {
         let (py, first, element) = (self.py(), &self.arrays[0], Element::Float(dtype));
-        let (output, address) = if first.kind == Kind::Torch && first.element == Some(element) {
-            let output = first.object.call_method1(intern!(py, "new_empty"), (PyTuple::new(py, shape)?,))?;
-            let address = output.call_method0(intern!(py, "data_ptr"))?.extract()?;
-            (output, address)
+        let view = View::contiguous(dtype, shape).map_err(raise)?;
+        let (output, address) = if first.kind == Kind::Torch {
+            torch::empty(py, [shape, view.strides()], element, first.device)?
         } else {
             let output = Array::new("the output", &first.kind.empty(py, shape, element, first.device)?)?;
             (output.object, output.address)
         };
-        let view = View::contiguous(dtype, shape).map_err(raise)?;
         // SAFETY: the array is new, contiguous and on this device.
         let tensor = unsafe { Tensor::from_pointer(&self.device, address, dtype, shape, view.strides()) };
         detached(py, || work(&tensor?)).map(|()| output)

@@ -7,6 +7,7 @@ mod attention;
 mod blas;
 mod blocks;
 mod call;
+mod dlpack;
 mod error;
 mod layer;
 mod linear;

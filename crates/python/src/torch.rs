@@ -1,20 +1,21 @@
 //! PyTorch's streams and allocator, through its Python interface alone, so that no version of it is built in.
 
-use crate::array::Element;
+use crate::array::{Element, Kind};
 use crate::error::{detached, raise};
 use kukri::cuda::Allocation;
 use kukri::{Device, DeviceId};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{IntoPyDict, PyDict};
+use pyo3::types::{PyDict, PyTuple};
 use pyo3::{exceptions::PyRuntimeError, intern};
 use std::{cell::Cell, collections::BTreeMap, sync::Mutex};
 
 pub struct Torch {
     pub module: Py<PyAny>,
     pub tensor: Py<PyAny>,
+    pub to_dlpack: Py<PyAny>,
     /// In the order of [`Element::ALL`].
-    pub dtypes: Vec<Py<PyAny>>,
+    dtypes: Vec<Py<PyAny>>,
 }
 
 impl Torch {
@@ -29,10 +30,39 @@ impl Torch {
         let new = |module: Bound<PyAny>| {
             let item = |name| module.getattr(name).map(Bound::unbind);
             let dtypes = Element::ALL.into_iter().map(|element| item(element.name())).collect::<PyResult<_>>()?;
-            PyResult::Ok(Torch { tensor: item("Tensor")?, dtypes, module: module.unbind() })
+            let to_dlpack = py.import("torch.utils.dlpack")?.getattr("to_dlpack")?.unbind();
+            PyResult::Ok(Torch { tensor: item("Tensor")?, to_dlpack, dtypes, module: module.unbind() })
         };
         module.filter(|module| !module.is_none()).map(|module| TORCH.get_or_try_init(py, || new(module))).transpose()
     }
+
+    /// For a caller that has met a tensor.
+    pub fn get(py: Python) -> PyResult<&'static Torch> {
+        Torch::imported(py).map(|torch| torch.expect("tensors come from it"))
+    }
+}
+
+/// A new contiguous tensor, on the current stream of its device, and its address.
+pub fn empty<'py>(
+    py: Python<'py>,
+    [shape, strides]: [&[usize]; 2],
+    element: Element,
+    device: DeviceId,
+) -> PyResult<(Bound<'py, PyAny>, u64)> {
+    // Inductor's own way, which skips the dispatcher and so two thirds of the time, but knows only the current GPU.
+    static QUICK: PyOnceLock<Option<[Py<PyAny>; 2]>> = PyOnceLock::new();
+    let find = |module, name| Some(py.import(module).ok()?.getattr(name).ok()?.unbind());
+    let both = || Some([find("torch._C", "_cuda_getDevice")?, find("torch._C._dynamo.guards", "_empty_strided_cuda")?]);
+    let tensor = match (device, QUICK.get_or_init(py, both)) {
+        (DeviceId::Cuda(gpu), Some([current, new])) if current.bind(py).call0()?.extract::<usize>()? == gpu => {
+            let dtype = Element::ALL.iter().position(|&known| known == element).expect("that is all of them");
+            let dtype = &Torch::get(py)?.dtypes[dtype];
+            new.bind(py).call1((PyTuple::new(py, shape)?, PyTuple::new(py, strides)?, dtype))?
+        }
+        _ => Kind::Torch.empty(py, shape, element, device)?,
+    };
+    let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+    Ok((tensor, address))
 }
 
 /// The handle on which work for `device` goes now: on a GPU, that of this thread's current stream.
@@ -98,11 +128,7 @@ pub fn allocation_failure() -> Option<PyErr> {
 
 fn allocate(gpu: usize, bytes: usize) -> Option<Allocation> {
     let allocated = Python::attach(|py| {
-        let torch = Torch::imported(py)?.expect("a GPU was started through it").module.bind(py);
-        let settings = [(intern!(py, "dtype"), torch.getattr(intern!(py, "uint8"))?)].into_py_dict(py)?;
-        settings.set_item(intern!(py, "device"), gpu)?;
-        let tensor = torch.call_method(intern!(py, "empty"), (bytes,), Some(&settings))?;
-        let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        let (tensor, address) = empty(py, [&[bytes], &[1]], Element::Byte, DeviceId::Cuda(gpu))?;
         Ok(Allocation { address, owner: Box::new(tensor.unbind()) })
     });
     allocated.map_err(|failure| ALLOCATION_FAILURE.set(Some(failure))).ok()

@@ -42,6 +42,10 @@ def test_a_graph_replays_on_new_inputs_and_owns_its_scratch(tokens):
         heads = kukri.linear_transposed(y, weight).view(tokens, 8, 64).transpose(0, 1)
         return kukri.attention(heads, heads, heads, causal=True)
 
+    # While any graph lives, PyTorch keeps the state of its generator on the GPU.
+    with torch.cuda.graph(_other := torch.cuda.CUDAGraph()):
+        x.normal_()
+    x.normal_()
     before = torch.cuda.memory_allocated()
     # The first call of all is captured, so kernels load during the capture.
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -52,6 +56,13 @@ def test_a_graph_replays_on_new_inputs_and_owns_its_scratch(tokens):
         assert torch.equal(y, step())
     del graph, y
     assert torch.cuda.memory_allocated() == before
+
+
+@pytest.mark.parametrize("type", ["q4_k", "q8_0"])
+def test_a_long_prompt_on_raw_blocks(type):
+    blocks, values = random_blocks(type, 264, 512, device="cuda")
+    x, bias = torch.randn(2, 1030, 512, device="cuda").bfloat16(), values[:, 0].bfloat16()
+    assert_product(ggml_linear(x, blocks, type, bias), x, values, bias)
 
 
 def test_compiled_graphs_train_and_serve():

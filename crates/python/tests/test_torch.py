@@ -143,6 +143,16 @@ def test_operations_pass_torch_s_checks(device):
         assert set(torch.library.opcheck(operation, arguments).values()) == {"SUCCESS"}
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_fake_tensor_is_traced_or_refused():
+    blocks, _ = random_blocks("q8_0", 32, 64)
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        x = torch.empty(3, 64)
+        assert ggml_linear(x, blocks, "q8_0").shape == (3, 32)
+        with pytest.raises(ValueError, match=r"^x "):
+            kukri.linear(x, kukri.Blocks(blocks, "q8_0"))
+
+
 def test_a_tracer_sees_the_product():
     blocks, values = random_blocks("q8_0", 64, 64)
     traced, x = (

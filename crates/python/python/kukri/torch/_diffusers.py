@@ -10,7 +10,7 @@ from ._products import TYPE_NAMES, ggml_linear
 
 
 class GGUFParameter(utils.GGUFParameter):
-    """A compiled graph hands it to Kukri's operations, whose results are not blocks."""
+    """The results of Kukri's operations on it are not blocks, so they do not take its class."""
 
     @classmethod
     def __torch_function__(
@@ -31,9 +31,7 @@ class GGUFLinear(utils.GGUFLinear):
         if name is None:
             return super().forward_native(inputs)
         x = inputs if self.compute_dtype in (None, inputs.dtype) else inputs.to(self.compute_dtype)
-        # The weight's class would slow every look at it.
-        with torch._C.DisableTorchFunctionSubclass():
-            return ggml_linear(x, weight, name, self.bias)
+        return ggml_linear(x, weight, name, self.bias)
 
     # An offloading hook holds on to the original `forward`, which calls one of these two.
     forward_cuda = forward_native
