@@ -32,7 +32,7 @@ pub fn register(suite: &mut Suite) {
             check(name, device, exact(device), bound(device))
         });
     }
-    for name in ["qwen3_moe_gptq", "qwen3_moe_mlx"] {
+    for name in ["qwen3_moe_gptq", "qwen3_moe_awq", "qwen3_moe_compressed_tensors", "qwen3_moe_mlx"] {
         suite.add_for_each_device(format!("{name}_matches_its_dequantized_weights"), move |device| {
             check(name, device, exact(device), bound(device))
         });
