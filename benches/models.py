@@ -208,11 +208,11 @@ def start_lines(sides: Sides) -> Iterator[list[str]]:
 
 
 @contextmanager
-def model_file(kukri: Path, model: str, folder: Path | None) -> Iterator[Path]:
+def model_file(kukri: Path, model: str, kind: str, folder: Path | None) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
-        file = (folder or Path(scratch)) / f"{MODELS[model]}-q4_k_m.gguf"
+        file = (folder or Path(scratch)) / f"{model}-{kind}.gguf"
         if not file.exists():
-            output([str(kukri), "synth", MODELS[model], "--type", "q4_k_m", "-o", str(file)])
+            output([str(kukri), "synth", model, "--type", kind, "-o", str(file)])
         yield file
 
 
@@ -247,7 +247,7 @@ def main() -> None:
         parts += [start_lines] * ("start" in args.rows and model == "8b")
         if not rows and len(parts) == 1:
             continue
-        with model_file(kukri, model, args.files) as file:
+        with model_file(kukri, MODELS[model], "q4_k_m", args.files) as file:
             for part in parts:
                 try:
                     for cells in part(Sides(kukri, llama, model, file)):

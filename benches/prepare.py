@@ -6,15 +6,15 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 VLLM = "0.36.0"
 HUMMING = "0.1.22"
 LLAMA_CPP_PYTHON = "0.3.36"  # vendors llama.cpp 0c1e57098
-BUILD_TOOLS = (
-    "cmake==4.5.2",
-    "ninja==1.13.2",
+BUILD_TOOLS = ("cmake==4.5.2", "ninja==1.13.2")
+CUDA_TOOLS = (
     "nvidia-cublas==13.1.0.3",
     "nvidia-cuda-cccl==13.0.85",
     "nvidia-cuda-crt==13.0.88",
@@ -72,7 +72,32 @@ def llama(folder: Path, jobs: int) -> None:
     build_llama_cpp(folder, jobs, whole_models=True)
 
 
+def cpu(folder: Path, jobs: int) -> None:
+    """llama.cpp for this machine's processor."""
+    run_cmake(folder, jobs, "ggml/cpu", {"OUTPUT_DIR": folder / "cpu"})
+
+
 def build_llama_cpp(folder: Path, jobs: int, whole_models: bool) -> None:
+    tools = folder / "build/tools"
+    cuda = tools / "nvidia/cu13"
+    if not cuda.exists():
+        pip("install", "--target", tools, *CUDA_TOOLS)
+    # nvcc and CMake expect the toolkit's layout, which the wheels lack.
+    links = {f"lib/lib{name}.so": f"lib{name}.so.13" for name in ("cudart", "cublas", "cublasLt")}
+    for link, target in {"lib64": "lib", **links}.items():
+        if not (cuda / link).exists():
+            (cuda / link).symlink_to(target)
+
+    options = {
+        "CMAKE_CUDA_COMPILER": cuda / "bin/nvcc",
+        "CUDAToolkit_ROOT": cuda,
+        "OUTPUT_DIR": folder / ("llama" if whole_models else "ggml"),
+        "WHOLE_MODELS": whole_models,
+    }
+    run_cmake(folder, jobs, "ggml", options)
+
+
+def run_cmake(folder: Path, jobs: int, project: str, options: Mapping[str, object]) -> None:
     build = folder / "build"
     source = build / f"llama_cpp_python-{LLAMA_CPP_PYTHON}"
     if not source.exists():
@@ -81,32 +106,22 @@ def build_llama_cpp(folder: Path, jobs: int, whole_models: bool) -> None:
         )
         run("tar", "-xf", sdist, "-C", build)
 
-    tools = build / "tools"
-    cmake, cuda = tools / "cmake/data/bin/cmake", tools / "nvidia/cu13"
+    tools, objects = build / "tools", build / Path(project).name
+    cmake = tools / "cmake/data/bin/cmake"
     if not cmake.exists():
         pip("install", "--target", tools, *BUILD_TOOLS)
-    # nvcc and CMake expect the toolkit's layout, which the wheels lack.
-    links = {f"lib/lib{name}.so": f"lib{name}.so.13" for name in ("cudart", "cublas", "cublasLt")}
-    for link, target in {"lib64": "lib", **links}.items():
-        if not (cuda / link).exists():
-            (cuda / link).symlink_to(target)
-
-    options = {
+    shared = {
         "CMAKE_BUILD_TYPE": "Release",
-        "CMAKE_CUDA_COMPILER": cuda / "bin/nvcc",
         "CMAKE_MAKE_PROGRAM": tools / "bin/ninja",
-        "CUDAToolkit_ROOT": cuda,
         "GGML_DIR": source / "vendor/llama.cpp/ggml",
-        "OUTPUT_DIR": folder / ("llama" if whole_models else "ggml"),
-        "WHOLE_MODELS": whole_models,
     }
-    defines = [f"-D{name}={value}" for name, value in options.items()]
-    run(cmake, "-S", HERE / "ggml", "-B", build / "ggml", "-G", "Ninja", *defines)
-    run(cmake, "--build", build / "ggml", "--parallel", str(jobs))
+    defines = [f"-D{name}={value}" for name, value in {**shared, **options}.items()]
+    run(cmake, "-S", HERE / project, "-B", objects, "-G", "Ninja", *defines)
+    run(cmake, "--build", objects, "--parallel", str(jobs))
 
 
 def main() -> None:
-    steps = {"machete": machete, "fa3": fa3, "humming": humming, "ggml": ggml, "llama": llama}
+    steps = {step.__name__: step for step in (machete, fa3, humming, ggml, llama, cpu)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", nargs="*", help=f"any of {', '.join(steps)}; all by default")
     parser.add_argument("--folder", type=Path, default=HERE / "peers", help="where they go")

@@ -15,12 +15,31 @@ namespace {
 
 // Rows repeat, so that the reference is quick, with a period that no tile size divides.
 constexpr int64_t PERIOD = 61;
+// Guesses, which decide only how many calls are timed.
+constexpr double BYTES_PER_US = ON_CPU ? 3e5 : 3e6, OPERATIONS_PER_US = ON_CPU ? 2e6 : 2e8;
 
 // A stack of `experts` matrices, of which each token uses `used`. A plain matrix is one of one.
 struct Shape {
     int64_t n, k;
     int experts, used;
 };
+
+// As llama.cpp chooses: a CPU has buffers that repack the types that they know.
+ggml_backend_buffer_type_t buffer_for(ggml_backend_t backend, ggml_type type, Shape shape) {
+    const ggml_backend_dev_t device = ggml_backend_get_device(backend);
+    const auto extras = reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(
+        ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(device),
+                                          "ggml_backend_dev_get_extra_bufts"));
+    for (auto *extra = extras ? extras(device) : nullptr; extra && *extra; extra++) {
+        Arena probe(2);
+        ggml_context *context = probe.context.get();
+        ggml_tensor *weight = ggml_new_tensor_2d(context, type, shape.k, shape.n);
+        ggml_tensor *x = ggml_new_tensor_2d(context, GGML_TYPE_F32, shape.k, 512);
+        probe.buffer.reset(weight->buffer = ggml_backend_buft_alloc_buffer(*extra, 0));
+        if (ggml_backend_supports_op(backend, ggml_mul_mat(context, weight, x))) return *extra;
+    }
+    return ggml_backend_get_default_buffer_type(backend);
+}
 
 class Product {
   public:
@@ -33,8 +52,16 @@ class Product {
         weights.resize(copies_to_stay_cold(matrix_bytes * used));
         for (ggml_tensor *&weight : weights)
             weight = ggml_new_tensor_3d(arena.context.get(), type, k, n, experts);
-        arena.allocate(backend);
+        arena.allocate(buffer_for(backend, type, shape));
         ggml_backend_buffer_set_usage(arena.buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+        if (ON_CPU) {
+            // A buffer that repacks takes a tensor whole, and cannot be read back.
+            std::vector<char> whole;
+            while (whole.size() < ggml_nbytes(weights[0]))
+                whole.insert(whole.end(), rows.begin(), rows.end());
+            for (ggml_tensor *weight : weights) tile(weight, whole);
+            return;
+        }
         tile(weights[0], rows);
         for (size_t i = 1; i < weights.size(); i++)
             ggml_backend_tensor_copy(weights[0], weights[i]);
@@ -43,7 +70,8 @@ class Product {
     void report(int64_t m, double cell_us) {
         std::vector<int32_t> ids = random_ids(m, experts, used);
         const double bytes = matrix_bytes * std::set(ids.begin(), ids.end()).size();
-        const double guess_us = 3 + std::max(bytes / 3e6, 2. * m * used * n * k / 2e8);
+        const double guess_us = 3 + std::max(bytes / BYTES_PER_US,
+                                             2. * m * used * n * k / OPERATIONS_PER_US);
         const auto [copies, calls] = plan_rounds(bytes, guess_us, cell_us);
 
         Arena scratch(calls);

@@ -1,9 +1,11 @@
-// Times whole models in llama.cpp, for ../models.py and ../llama_cpp.py:
+// Times whole models in llama.cpp, for ../models.py, ../llama_cpp.py and ../cpu.py:
 //   llama_model MODEL TEST...
 //
 // A test is KIND,TOKENS,DEPTH,MICRO_BATCH,CUBLAS,REPETITIONS, and prints its median milliseconds.
 // The kinds are prompt, decode, verify and slots, which gives a token to each of TOKENS sequences.
+// A last ",q8_0" quantizes the cache.
 // The one test "first,TEXT" prints the token after TEXT. GGML_BACKEND_PATH replaces ggml's CUDA.
+#include "host.h"
 #include "llama.h"
 
 #include <dlfcn.h>
@@ -11,6 +13,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <cstring>
 #include <filesystem>
 #include <memory>
 #include <random>
@@ -19,7 +22,9 @@
 #include <vector>
 
 // ggml captures a CUDA graph on its second run.
-constexpr int WARM_UP_RUNS = 3;
+constexpr int WARM_UP_RUNS = ON_CPU ? 1 : 3;
+// A CPU takes minutes over a long prompt, so its cache is filled with copies of this many tokens.
+constexpr int FILLER = 32;
 
 static void *cuda_library;
 static bool force_cublas;
@@ -35,6 +40,7 @@ bool ggml_cuda_should_use_mmq(ggml_type type, int cc, int64_t tokens, int64_t ex
 struct Test {
     std::string kind;
     int tokens = 0, depth = 0, micro_batch = 512, cublas = 0, repetitions = 1;
+    ggml_type cache = GGML_TYPE_F16;
 
     static Test parse(const char *text) {
         Test test;
@@ -43,6 +49,7 @@ struct Test {
                         &test.micro_batch, &test.cublas, &test.repetitions) != 6)
             throw std::runtime_error(std::string("malformed test ") + text);
         test.kind = kind;
+        if (std::strstr(text, ",q8_0")) test.cache = GGML_TYPE_Q8_0;
         return test;
     }
 };
@@ -63,6 +70,12 @@ class Sequence {
         }
         params.n_ubatch = test.micro_batch;
         params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
+        params.type_k = params.type_v = test.cache;
+        if (ON_CPU) {
+            params.n_threads = params.n_threads_batch = cpu_threads();
+            params.n_seq_max += test.depth > 0;
+            params.kv_unified = true;
+        }
         context.reset(llama_init_from_model(model, params));
         if (!context) throw std::runtime_error("llama.cpp made no context");
     }
@@ -78,6 +91,23 @@ class Sequence {
         for (llama_seq_id id = 0; id < llama_seq_id(llama_n_seq_max(context.get())); id++)
             if (!llama_memory_seq_rm(llama_get_memory(context.get()), id, length, -1))
                 throw std::runtime_error("this model cannot take tokens back: use a depth of 0");
+    }
+
+    void fill(int depth, int slot) {
+        const int own = ON_CPU ? std::min(depth, FILLER) : depth;
+        append(draw(own).data(), own, false, slot);
+        if (own == depth) return;
+        const llama_seq_id spare = llama_n_seq_max(context.get()) - 1;
+        std::vector<uint8_t> state(llama_state_seq_get_size(context.get(), slot));
+        llama_state_seq_get_data(context.get(), state.data(), state.size(), slot);
+        const llama_memory_t memory = llama_get_memory(context.get());
+        for (int at = own; at < depth; at += own) {
+            if (!llama_state_seq_set_data(context.get(), state.data(), state.size(), spare))
+                throw std::runtime_error("llama.cpp cannot copy its cache");
+            llama_memory_seq_add(memory, spare, -1, -1, at);
+            llama_memory_seq_cp(memory, spare, slot, -1, -1);
+            llama_memory_seq_rm(memory, spare, -1, -1);
+        }
     }
 
     // Returns once the logits of the last token, or of all, are on the host.
@@ -107,7 +137,7 @@ static double median_ms(llama_model *model, const Test &test) {
     Sequence sequence(model, test);
     const bool has_slots = test.kind == "slots";
     for (int slot = 0; slot < (has_slots ? test.tokens : 1) && test.depth > 0; slot++)
-        sequence.append(sequence.draw(test.depth).data(), test.depth, false, slot);
+        sequence.fill(test.depth, slot);
     const int step = test.kind == "decode" ? 1 : test.tokens;
     std::vector<double> times;
     for (int run = -WARM_UP_RUNS; run < test.repetitions; run++) {
@@ -152,11 +182,11 @@ int main(int argc, char **argv) try {
     // With no driver the tests run on the CPU, which is enough to try a file.
     if (const char *plugin = std::getenv("GGML_BACKEND_PATH")) {
         if (!ggml_backend_load(plugin)) throw std::runtime_error("ggml did not take the backend");
-    } else if (dlopen("libcuda.so.1", RTLD_NOW | RTLD_GLOBAL)) {
+    } else if (!ON_CPU && dlopen("libcuda.so.1", RTLD_NOW | RTLD_GLOBAL)) {
         cuda_library = load_backend(folder / "libggml-cuda.so");
         if (!llama_supports_gpu_offload()) throw std::runtime_error("ggml found no GPU");
     }
-    load_backend(folder / "libggml-cpu.so");
+    if (!ON_CPU) load_backend(folder / "libggml-cpu.so");
     llama_backend_init();
 
     llama_model_params params = llama_model_default_params();

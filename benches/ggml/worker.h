@@ -5,6 +5,7 @@
 #include "ggml-backend.h"
 #include "ggml-cpp.h"
 #include "ggml.h"
+#include "host.h"
 
 #include <dlfcn.h>
 #include <strings.h>
@@ -22,14 +23,18 @@ constexpr double COLD_BYTES = 300e6; // six times an H100's L2
 constexpr int MAX_CALLS = 512;
 
 inline ggml_backend_ptr load_backend(const char *path) {
-    dlopen("libcuda.so.1", RTLD_NOW | RTLD_GLOBAL);
+    if (!ON_CPU) dlopen("libcuda.so.1", RTLD_NOW | RTLD_GLOBAL);
     // ggml's own loader binds eagerly, and this build leaves the other operations undefined.
     void *library = dlopen(path, RTLD_LAZY);
-    void *init = library ? dlsym(library, "ggml_backend_init") : nullptr;
+    const char *entry = ON_CPU ? "ggml_backend_cpu_reg" : "ggml_backend_init";
+    void *init = library ? dlsym(library, entry) : nullptr;
     if (!init) throw std::runtime_error(dlerror());
     ggml_backend_reg_t reg = reinterpret_cast<ggml_backend_reg_t (*)()>(init)();
     if (ggml_backend_reg_dev_count(reg) == 0) throw std::runtime_error("ggml found no GPU");
-    return ggml_backend_ptr(ggml_backend_dev_init(ggml_backend_reg_dev_get(reg, 0), nullptr));
+    ggml_backend_ptr backend(ggml_backend_dev_init(ggml_backend_reg_dev_get(reg, 0), nullptr));
+    if (void *set = ggml_backend_reg_get_proc_address(reg, "ggml_backend_set_n_threads"))
+        reinterpret_cast<ggml_backend_set_n_threads_t>(set)(backend.get(), cpu_threads());
+    return backend;
 }
 
 inline ggml_type parse_type(const std::string &name) {
@@ -61,9 +66,13 @@ struct Arena {
                                  ggml_graph_overhead_custom(3 * nodes, false),
                              nullptr, true})) {}
 
+    void allocate(ggml_backend_buffer_type_t type) {
+        buffer.reset(ggml_backend_alloc_ctx_tensors_from_buft(context.get(), type));
+        if (!buffer) throw std::runtime_error("out of memory");
+    }
+
     void allocate(ggml_backend_t backend) {
-        buffer.reset(ggml_backend_alloc_ctx_tensors(context.get(), backend));
-        if (!buffer) throw std::runtime_error("out of GPU memory");
+        allocate(ggml_backend_get_default_buffer_type(backend));
     }
 };
 
@@ -96,7 +105,8 @@ inline double time_graph(ggml_backend_t backend, ggml_cgraph *graph, double cell
     replay(backend, graph, 2); // ggml captures its CUDA graph on the second call
     const int replays = std::max(1., std::round(cell_us / 3 / replay(backend, graph, 1)));
     // Earlier work must not leave the card at its power limit.
-    if (m >= 64) std::this_thread::sleep_for(std::chrono::microseconds(int64_t(2.5 * cell_us)));
+    if (m >= 64 && !ON_CPU)
+        std::this_thread::sleep_for(std::chrono::microseconds(int64_t(2.5 * cell_us)));
     double us[3];
     for (double &sample : us) sample = replay(backend, graph, replays);
     std::sort(us, us + 3);
@@ -111,7 +121,7 @@ inline void reply(int64_t m, double microseconds, double error) {
 
 // Answers each line of the standard input.
 inline int work(int argc, char **argv, void serve(ggml_backend_t, const std::string &)) try {
-    if (argc != 2) throw std::runtime_error("give the path of libggml-cuda.so");
+    if (argc != 2) throw std::runtime_error("give the path of a backend");
     ggml_time_init();
     ggml_log_set(
         [](ggml_log_level level, const char *text, void *) {

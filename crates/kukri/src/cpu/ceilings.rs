@@ -1,12 +1,13 @@
 //! The most that the kernels' threads and instructions can do on this machine.
 
-use super::decode::prefetch_beyond;
 use super::host;
 use super::layout::QUADS;
-use super::memory::{Pages, STREAMS};
+use super::memory::STREAMS;
+use super::pages::Pages;
 use super::pool::{Turn, thread_count};
-use super::simd::{LANES, Simd, Word, vectorized};
+use super::simd::{Simd, Strip, vectorized};
 use crate::{Ceilings, Result};
+use bytemuck::cast_slice;
 use std::hint::black_box;
 use std::time::Instant;
 
@@ -19,55 +20,63 @@ pub fn measure<S: Simd>(simd: S, turn: &Turn) -> Result<Ceilings> {
 
 fn read_bandwidth<S: Simd>(simd: S, turn: &Turn) -> Result<f64> {
     let bytes = (8 * host::cache_bytes()).clamp(1 << 28, 1 << 30) as usize;
-    let mut words = Pages::zeroed(bytes / size_of::<Word>())?;
+    let mut words = Pages::zeroed(bytes / size_of::<u32>())?;
     // Pages that were never written all read from one page of zeros.
-    turn.for_each_of(words.chunks_mut(Pages::HUGE_PAGE_WORDS), |words| words.fill([1; LANES]));
-    let read = |words: &[Word]| {
+    turn.for_each_of(words.chunks_mut(Pages::HUGE_PAGE_WORDS), |words| words.fill(1));
+    let read = |words: &[u32]| {
         vectorized!(simd, {
             let mut folded = simd.splat_int(0);
-            for line @ [a, b] in words.as_chunks().0 {
-                prefetch_beyond(simd, line.as_ptr(), line.len());
-                folded = simd.xor(folded, simd.xor(simd.ints(a), simd.ints(b)));
+            for words in cast_slice(words).chunks_exact(step::<S>()) {
+                for (index, word) in words.iter().enumerate() {
+                    folded = simd.xor(folded, simd.stream_nth(word, index));
+                }
             }
             black_box(folded);
         })
     };
     // Some processors are faster with several streams, which they prefetch themselves.
-    let read_streams = |words: &[Word]| {
+    let read_streams = |words: &[u32]| {
         vectorized!(simd, {
-            let (mut folded, lines) = (simd.splat_int(0), words.as_chunks().0);
-            for line in 0..lines.len() / STREAMS {
+            let (mut folded, words) = (simd.splat_int(0), cast_slice(words));
+            for first in (0..words.len() / STREAMS).step_by(step::<S>()) {
                 for stream in 0..STREAMS {
-                    let [a, b] = &lines[stream * (lines.len() / STREAMS) + line];
-                    folded = simd.xor(folded, simd.xor(simd.ints(a), simd.ints(b)));
+                    for &word in &words[stream * (words.len() / STREAMS) + first..][..step::<S>()] {
+                        folded = simd.xor(folded, word);
+                    }
                 }
             }
             black_box(folded);
         })
     };
-    let rate = |read: &(dyn Fn(&[Word]) + Sync)| {
+    let rate = |read: &(dyn Fn(&[u32]) + Sync)| {
         best_rate(bytes, || turn.for_each_of(words.chunks(Pages::HUGE_PAGE_WORDS), read))
     };
     Ok(rate(&read).max(rate(&read_streams)))
 }
 
+/// The vectors that are read at once.
+const fn step<S: Simd>() -> usize {
+    size_of::<Strip>() / size_of::<S::Ints>()
+}
+
 /// Dot products of 4-bit codes in registers with activations in the first-level cache, and no scales.
 fn int8_rate<S: Simd>(simd: S, turn: &Turn) -> f64 {
-    const CHUNKS: usize = 512;
+    const CHUNKS: usize = 128;
     const PASSES: usize = 128;
-    let (x, tasks) = ([[[1; 4]; QUADS]; CHUNKS], 16 * thread_count());
+    const TOKENS: usize = 6;
+    let (x, tasks) = ([[[[1; 4]; QUADS]; TOKENS]; CHUNKS], 16 * thread_count());
     let task = |_| {
         vectorized!(simd, {
-            let (codes, mut folded) = (black_box([simd.splat_int(1); QUADS]), simd.splat_int(0));
+            let (codes, mut sums) = (black_box([simd.splat_int(1); QUADS]), [simd.splat_int(0); TOKENS]);
             for _ in 0..PASSES {
-                for x in black_box(&x) {
-                    folded = simd.xor(folded, simd.dot(4, &codes, x));
+                for [a, b, c, d, e, f] in black_box(&x) {
+                    simd.dot(4, &codes, [a, b, c, d, e, f], &mut sums);
                 }
             }
-            black_box(folded);
+            black_box(sums);
         })
     };
-    best_rate(2 * tasks * PASSES * size_of_val(&x) * LANES, || turn.for_each(tasks, task))
+    best_rate(2 * tasks * PASSES * size_of_val(&x) * S::LANES, || turn.for_each(tasks, task))
 }
 
 /// Multiply-adds in registers, as wide as `gemm` makes them.
@@ -100,7 +109,7 @@ pub fn f32_rate<S: Simd>(simd: S, turn: &Turn) -> f64 {
         // SAFETY: the processor has these instructions.
         return rate(16, &|_| unsafe { spin() });
     }
-    rate(LANES, &|_| vectorized!(simd, spin!(simd.splat(1.0), |a, b, c| simd.mul_add(a, b, c))))
+    rate(S::LANES, &|_| vectorized!(simd, spin!(simd.splat(1.0), |a, b, c| simd.mul_add(a, b, c))))
 }
 
 fn best_rate(amount: usize, work: impl Fn()) -> f64 {

@@ -4,22 +4,19 @@ use super::codes::{ChunkWords, Codes};
 use super::layout::{
     CHUNK, FactorLayout, Integers, Layout, MAX_GROUPS_PER_CHUNK, Numbers, QUADS, SPAN, Span, per_field,
 };
-use super::simd::{Simd, Word};
+use super::simd::Simd;
 use crate::DType;
 use kukri_formats::description::{FloatKind, Home};
 
-/// In words. On Zen 3, 2 KiB read 13% faster than 512 bytes.
-const PREFETCH_DISTANCE: usize = 64;
-const WORDS_PER_CACHE_LINE: usize = 64 / size_of::<Word>();
-/// About the most words of a chunk of grid codes or trits.
-const MAX_IRREGULAR_WORDS: usize = 4;
+/// The most words that a chunk starts with.
+const MAX_WORDS: usize = 8;
 const MAX_GROUPS_PER_SPAN: usize = MAX_GROUPS_PER_CHUNK * SPAN / CHUNK;
 
-/// [`LANES`](super::simd::LANES) packed rows. A matrix's last panel is padded with rows whose results are dropped.
+/// A packed row for each lane. A matrix's last panel is padded with rows whose results are dropped.
 #[derive(Clone, Copy)]
 pub struct Panel<'a> {
     pub layout: &'a Layout,
-    pub words: &'a [Word],
+    pub words: &'a [u32],
     pub columns: usize,
 }
 
@@ -68,7 +65,7 @@ pub fn for_each_chunk<S: Simd, C: Codes, const GROUPS: usize, const BRIEF: bool>
         scales: [simd.splat(1.0); MAX_GROUPS_PER_SPAN],
         offsets: [simd.splat(-0.0); MAX_GROUPS_PER_SPAN],
     };
-    let (header, pairs) = panel.words.split_at(layout.header.packed_words());
+    let (header, pairs) = bytemuck::cast_slice::<_, S::Ints>(panel.words).split_at(layout.header.packed_words());
     let mut chunks_left = panel.columns / CHUNK;
     for pair in pairs.chunks(layout.pair.packed_words()) {
         for (half, span) in layout.spans.iter().enumerate().take(chunks_left.div_ceil(SPAN / CHUNK)) {
@@ -85,15 +82,17 @@ pub fn for_each_chunk<S: Simd, C: Codes, const GROUPS: usize, const BRIEF: bool>
                 if !C::IS_REGULAR {
                     rest = &pair[span.chunks[chunk]..];
                 }
-                let own = rest.split_off(..C::WORDS).expect("a panel has whole chunks");
-                prefetch_beyond(simd, own.as_ptr(), if C::IS_REGULAR { C::WORDS } else { MAX_IRREGULAR_WORDS });
+                let mut own = [simd.splat_int(0); MAX_WORDS];
+                for (index, word) in rest.split_off(..C::WORDS).expect("a panel has whole chunks").iter().enumerate() {
+                    own[index] = simd.stream_nth(word, index);
+                }
                 let groups = if GROUPS == 1 { (chunk >> sharing) % (SPAN / CHUNK) } else { chunk };
                 let mut zeros = factors.zeros.as_chunks().0[groups];
                 for zero in &mut zeros {
                     *zero = if zero_points == ZeroPoints::Kept { simd.add(*zero, code_zero) } else { code_zero };
                 }
                 visit(Chunk {
-                    codes: codes.read(simd, ChunkWords { own, pair, index: half * SPAN / CHUNK + chunk }),
+                    codes: codes.read(simd, ChunkWords { own: &own, pair, index: half * SPAN / CHUNK + chunk }),
                     zeros,
                     scales: factors.scales.as_chunks().0[groups],
                     offsets: factors.offsets.as_chunks().0[groups],
@@ -103,25 +102,17 @@ pub fn for_each_chunk<S: Simd, C: Codes, const GROUPS: usize, const BRIEF: bool>
     }
 }
 
-/// Asks for the `len` words that lie some way after `start`.
-#[inline(always)]
-pub fn prefetch_beyond<S: Simd>(simd: S, start: *const Word, len: usize) {
-    for line in 0..len.div_ceil(WORDS_PER_CACHE_LINE) {
-        simd.prefetch(start.wrapping_add(PREFETCH_DISTANCE + line * WORDS_PER_CACHE_LINE));
-    }
-}
-
 /// The words in which a span's numbers lie.
 #[derive(Clone, Copy)]
-struct Homes<'a> {
-    header: &'a [Word],
-    pair: &'a [Word],
+struct Homes<'a, S: Simd> {
+    header: &'a [S::Ints],
+    pair: &'a [S::Ints],
 }
 
-impl Homes<'_> {
+impl<S: Simd> Homes<'_, S> {
     /// Gives each group its number, converted from the low bits of a word. A few more groups may get any value.
     #[inline(always)]
-    fn read<S: Simd>(
+    fn read(
         self,
         simd: S,
         numbers: &Numbers,
@@ -140,14 +131,14 @@ impl Homes<'_> {
     }
 
     #[inline(always)]
-    fn of(&self, numbers: &Numbers) -> &[Word] {
+    fn of(&self, numbers: &Numbers) -> &[S::Ints] {
         if numbers.home == Home::Block { self.pair } else { self.header }
     }
 }
 
 impl<S: Simd> Factors<S> {
     #[inline(always)]
-    fn read_apart(&mut self, simd: S, span: &Span, homes: Homes, zero_points: ZeroPoints) {
+    fn read_apart(&mut self, simd: S, span: &Span, homes: Homes<S>, zero_points: ZeroPoints) {
         simd.run_apart(
             #[inline(always)]
             move || self.read(simd, span, homes, zero_points),
@@ -155,9 +146,7 @@ impl<S: Simd> Factors<S> {
     }
 
     #[inline(always)]
-    fn read(&mut self, simd: S, span: &Span, homes: Homes, zero_points: ZeroPoints) {
-        // Those of a span seldom fill more lines, and a fixed count takes no loop.
-        prefetch_beyond(simd, homes.pair.as_ptr().wrapping_add(span.first_word), 3 * WORDS_PER_CACHE_LINE);
+    fn read(&mut self, simd: S, span: &Span, homes: Homes<S>, zero_points: ZeroPoints) {
         if let Some(scale) = &span.scale {
             read_factor(simd, scale, homes, &mut self.scales);
         }
@@ -177,7 +166,7 @@ impl<S: Simd> Factors<S> {
 }
 
 #[inline(always)]
-fn read_factor<S: Simd>(simd: S, factor: &FactorLayout, homes: Homes, groups: &mut Groups<S>) {
+fn read_factor<S: Simd>(simd: S, factor: &FactorLayout, homes: Homes<S>, groups: &mut Groups<S>) {
     if let Some(multipliers) = &factor.multipliers {
         let shared = float(simd, factor.kind, factor.floats.fields[0].read(simd, homes.of(&factor.floats)));
         return read_integers(simd, multipliers, simd.mul(shared, simd.splat(factor.constant)), homes, groups);
@@ -193,7 +182,7 @@ fn read_factor<S: Simd>(simd: S, factor: &FactorLayout, homes: Homes, groups: &m
 }
 
 #[inline(always)]
-fn read_floats<S: Simd>(simd: S, kind: FloatKind, factor: &FactorLayout, homes: Homes, groups: &mut Groups<S>) {
+fn read_floats<S: Simd>(simd: S, kind: FloatKind, factor: &FactorLayout, homes: Homes<S>, groups: &mut Groups<S>) {
     let bits = if let FloatKind::Ieee(dtype) = kind { 8 * dtype.size() as u32 } else { 8 };
     let constant = simd.splat(factor.constant);
     homes.read(
@@ -208,7 +197,7 @@ fn read_floats<S: Simd>(simd: S, kind: FloatKind, factor: &FactorLayout, homes: 
 
 /// Each group's integer, `times` a float.
 #[inline(always)]
-fn read_integers<S: Simd>(simd: S, integers: &Integers, times: S::Floats, homes: Homes, groups: &mut Groups<S>) {
+fn read_integers<S: Simd>(simd: S, integers: &Integers, times: S::Floats, homes: Homes<S>, groups: &mut Groups<S>) {
     let Integers { ref numbers, bits, step, bias } = *integers;
     let (mask, step, bias) = (simd.splat_int((1 << bits) - 1), simd.splat(step), simd.splat(-bias));
     homes.read(

@@ -1,16 +1,19 @@
 //! From finished sums to the output: bias, activation, residual and rounding.
 
-use super::layer::functions::activate;
+use super::kernels::Common;
+use super::layer::functions::join;
 use super::memory::{Buffer, Grid};
 use super::pool::Turn;
 use crate::Activation;
 use crate::backend::{LinearOperands, Storage};
 use kukri_ops::{Axis, LinearOp, View2};
+use std::ops::Range;
 
 /// The most outputs of a token that one call finishes.
-pub const MAX_OUTPUTS: usize = 64;
+pub const MAX_OUTPUTS: usize = 128;
 
 pub struct Epilogue<'a> {
+    common: &'a dyn Common,
     bias: Option<Grid<'a>>,
     activation: Option<Activation>,
     residual: Option<Grid<'a>>,
@@ -18,14 +21,21 @@ pub struct Epilogue<'a> {
 }
 
 impl<'a> Epilogue<'a> {
-    pub fn new(op: &LinearOp, operands: &LinearOperands<'a>, turn: &'a Turn) -> Self {
+    pub fn new(common: &'a dyn Common, op: &LinearOp, operands: &LinearOperands<'a>, turn: &'a Turn) -> Self {
         let grid = |(storage, view): (&'a Storage, View2)| storage.get::<Buffer>().grid(view, turn);
         Epilogue {
+            common,
             bias: operands.bias.zip(op.bias).map(grid),
             activation: op.options.activation,
             residual: operands.residual.zip(op.residual).map(grid),
             y: grid((operands.y, op.y)),
         }
+    }
+
+    /// Asks for what [`Epilogue::finish`] will read and write.
+    pub fn prefetch(&self, token: &Axis, outputs: Range<usize>) {
+        self.y.prefetch(token.y, outputs.clone());
+        self.residual.iter().for_each(|residual| residual.prefetch(token.residual, outputs.clone()));
     }
 
     /// Writes one token's outputs from `first_output` on.
@@ -34,15 +44,14 @@ impl<'a> Epilogue<'a> {
     /// No other thread may finish the same outputs of this token.
     pub unsafe fn finish(&self, token: &Axis, bias_row: usize, first_output: usize, sums: &mut [f32]) {
         let add = |grid: &Grid, row, sums: &mut [f32]| {
-            let terms = &mut [0.0; MAX_OUTPUTS][..sums.len()];
-            grid.read(row, first_output, terms);
-            sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += *term);
+            let buffer = &mut [0.0; MAX_OUTPUTS][..sums.len()];
+            join(sums, grid.borrow_or_read(row, first_output, buffer), |sum, term| sum + term);
         };
         if let Some(bias) = &self.bias {
             add(bias, bias.row(bias_row), sums);
         }
         if let Some(activation) = self.activation {
-            activate(activation, sums);
+            self.common.activate(activation, sums);
         }
         if let Some(residual) = &self.residual {
             add(residual, token.residual, sums);

@@ -4,12 +4,13 @@
 
 use super::codes::{Codes, Grid, Integers, Levels, Trits};
 use super::decode::Panel;
-use super::exact::{self, Expanded, Visitor};
-use super::int8::{self, Quantized, Rounding};
+use super::exact::{self, Visitor};
+use super::layer::functions::activate;
 use super::layout::{CHUNK, Layout, groups_per_chunk};
-use super::simd::{LANES, Lanes, Simd, Word, vectorized};
-use super::{dense, packed};
-use crate::{DType, Format};
+use super::quantize::{Quantized, Rounding, quantize};
+use super::simd::{Simd, vectorized};
+use super::{dense, int8, packed};
+use crate::{Activation, DType, Format};
 use kukri_formats::description::{Description, Meaning};
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
@@ -17,6 +18,8 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 /// All that one instruction set does with one format.
 pub struct Kernels {
     pub layout: Layout,
+    /// The rows in a panel.
+    pub lanes: usize,
     pub common: Box<dyn Common>,
     family: Arc<dyn Expand>,
     /// Dense weights have none.
@@ -31,16 +34,17 @@ pub struct Int8 {
 /// What is the same for every family.
 pub trait Common: Send + Sync {
     /// See [`packed::pack_panel`].
-    fn pack(&self, layout: &Layout, rows: [&[u8]; LANES], file: &mut [Word], panel: &mut [Word]);
-    /// Writes a token's chunks to every `stride`-th place in `out`, and if `refine` their remainders to the next.
-    fn quantize(&self, rounding: Rounding, values: &[[f32; CHUNK]], out: &mut [Quantized], stride: usize, refine: bool);
+    fn pack(&self, layout: &Layout, rows: &[&[u8]], file: &mut [u32], panel: &mut [u32]);
+    /// See [`quantize`].
+    fn quantize(&self, rounding: Rounding, chunks: &[&[f32; CHUNK]], out: &mut [Quantized]);
     /// See [`exact::accumulate`].
-    fn accumulate(&self, chunks: &[Expanded], x: &[[f32; CHUNK]], sums: &mut [Lanes], compensations: &mut [Lanes]);
+    fn accumulate(&self, chunks: &[f32], x: &[[f32; CHUNK]], sums: &mut [f32], compensations: &mut [f32]);
+    fn activate(&self, activation: Activation, values: &mut [f32]);
 }
 
 pub trait Multiply: Send + Sync {
     /// See [`int8::multiply`].
-    fn multiply(&self, panel: Panel, x: &[Quantized], sums: &mut [Lanes]);
+    fn multiply(&self, panel: Panel, x: &[Quantized], sums: &mut [f32]);
 }
 
 trait Expand: Send + Sync {
@@ -57,7 +61,7 @@ impl Kernels {
     }
 
     /// Calls `visit` on the exact weights of a few chunks at a time, from left to right.
-    pub fn expand(&self, panel: Panel, mut visit: impl FnMut(&[Expanded])) {
+    pub fn expand(&self, panel: Panel, mut visit: impl FnMut(&[f32])) {
         self.family.expand(panel, &mut visit);
     }
 }
@@ -85,11 +89,12 @@ fn select<S: Simd>(simd: S, description: &Description) -> Kernels {
         (Meaning::Integer, 8, 1) => family!(Integers::<8>::new(code), 1 false | 1 true),
         (Meaning::Levels(levels), ..) if is_small => family!(Levels::<5>::new(code, levels), 1 false | 2 false),
         (Meaning::Levels(levels), ..) => family!(Levels::<8>::new(code, levels), 1 false),
-        (Meaning::Grid(grid), ..) if code.every == 4 => family!(Grid::<4>::new(code, grid), 1 false),
-        (Meaning::Grid(grid), ..) => family!(Grid::<8>::new(code, grid), 1 false | 2 false),
+        (Meaning::Grid(grid), ..) if code.every == 4 => family!(Grid::<4, 4>::new(code, grid), 1 false),
+        (Meaning::Grid(grid), ..) => family!(Grid::<8, 2>::new(code, grid), 1 false | 2 false),
         (Meaning::Trit(place), ..) => family!(Trits::new(place), 1 false),
         (Meaning::Float(dtype), ..) => Kernels {
             layout: Layout::new(description, &mut dense::place),
+            lanes: S::LANES,
             common: Box::new(simd),
             family: Arc::new(Dense(simd, dtype)),
             int8: None,
@@ -115,14 +120,15 @@ impl<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool> Family<S, C, GRO
             true => 1 << (C::BITS - 1),
         };
         let family = Arc::new(Self { simd, codes, pivot });
-        let int8 = Int8 { rounding: Rounding { groups: GROUPS, pivot }, family: family.clone() };
-        Kernels { layout, common: Box::new(simd), family, int8: Some(int8) }
+        let int8 =
+            Int8 { rounding: Rounding { groups: GROUPS, pivot: pivot + int8::bias::<S, C>() }, family: family.clone() };
+        Kernels { layout, lanes: S::LANES, common: Box::new(simd), family, int8: Some(int8) }
     }
 }
 
 impl<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool> Multiply for Family<S, C, GROUPS, LEANS> {
-    fn multiply(&self, panel: Panel, x: &[Quantized], sums: &mut [Lanes]) {
-        let Family { simd, ref codes, pivot } = *self;
+    fn multiply(&self, panel: Panel, x: &[Quantized], sums: &mut [f32]) {
+        let (&Family { simd, ref codes, pivot }, sums) = (self, bytemuck::cast_slice_mut(sums));
         // The same arithmetic, but with no loop over tokens and the sum in a register. Where decoding is slower, that
         // gains too little to be worth compiling.
         if const { S::IS_NATIVE && C::IS_REGULAR }
@@ -165,26 +171,20 @@ impl<S: Simd> Expand for Dense<S> {
 }
 
 impl<S: Simd> Common for S {
-    fn pack(&self, layout: &Layout, rows: [&[u8]; LANES], file: &mut [Word], panel: &mut [Word]) {
+    fn pack(&self, layout: &Layout, rows: &[&[u8]], file: &mut [u32], panel: &mut [u32]) {
         vectorized!(*self, packed::pack_panel(*self, layout, rows, file, panel))
     }
 
-    fn quantize(
-        &self,
-        rounding: Rounding,
-        values: &[[f32; CHUNK]],
-        out: &mut [Quantized],
-        stride: usize,
-        refine: bool,
-    ) {
-        match rounding.groups {
-            1 => vectorized!(*self, int8::quantize_token::<1>(rounding.pivot, values, out, stride, refine)),
-            _ => vectorized!(*self, int8::quantize_token::<2>(rounding.pivot, values, out, stride, refine)),
-        }
+    fn quantize(&self, rounding: Rounding, chunks: &[&[f32; CHUNK]], out: &mut [Quantized]) {
+        vectorized!(*self, quantize(*self, rounding, chunks, out))
     }
 
-    fn accumulate(&self, chunks: &[Expanded], x: &[[f32; CHUNK]], sums: &mut [Lanes], compensations: &mut [Lanes]) {
+    fn accumulate(&self, chunks: &[f32], x: &[[f32; CHUNK]], sums: &mut [f32], compensations: &mut [f32]) {
         vectorized!(*self, exact::accumulate(*self, chunks, x, sums, compensations))
+    }
+
+    fn activate(&self, activation: Activation, values: &mut [f32]) {
+        vectorized!(*self, activate(activation, values))
     }
 }
 

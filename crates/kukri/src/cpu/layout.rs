@@ -1,6 +1,6 @@
 //! Where each bit of a format lies once packed, derived from its description.
 //!
-//! A row becomes a string of 32-bit words, and a panel interleaves the words of [`LANES`](super::simd::LANES) rows:
+//! A row becomes a string of 32-bit words, and a panel interleaves the words of a row for each lane:
 //!
 //! ```text
 //! panel:  row header | pair | pair | ...          the last pair may have fewer chunks

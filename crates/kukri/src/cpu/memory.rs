@@ -1,13 +1,12 @@
-//! Host memory: allocation that can fail, pages for weights and buffers for tensors.
+//! Host memory: allocation that can fail, and buffers for tensors.
 
 use super::pool::Turn;
-use super::simd::Word;
+use super::simd::{CACHE_LINE, prefetch_far};
 use crate::{DType, DeviceId, Error, Indices, Result};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 use kukri_ops::View2;
-use memmap2::MmapMut;
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::{Deref, Range};
 use std::{alloc, cell::UnsafeCell, marker::PhantomData, slice};
 
 /// The f32 values in a line of the cache.
@@ -34,46 +33,16 @@ pub fn zeroed<T: Pod>(len: usize) -> Result<Vec<T>> {
     Ok(unsafe { Vec::from_raw_parts(items.cast(), len, len) })
 }
 
-fn out_of_memory<T>(len: usize) -> Error {
+pub fn out_of_memory<T>(len: usize) -> Error {
     Error::OutOfMemory { device: DeviceId::Cpu, bytes: len.saturating_mul(size_of::<T>()) }
-}
-
-/// Words on huge pages where the system has them: streaming through small ones misses the TLB every 4 KiB.
-pub struct Pages(MmapMut);
-
-impl Pages {
-    pub const HUGE_PAGE_WORDS: usize = (2 << 20) / size_of::<Word>();
-
-    pub fn zeroed(words: usize) -> Result<Pages> {
-        let map =
-            MmapMut::map_anon(words.saturating_mul(size_of::<Word>())).map_err(|_| out_of_memory::<Word>(words))?;
-        // A refusal costs only speed.
-        #[cfg(target_os = "linux")]
-        let _ = map.advise(memmap2::Advice::HugePage);
-        Ok(Pages(map))
-    }
-}
-
-impl Deref for Pages {
-    type Target = [Word];
-
-    fn deref(&self) -> &[Word] {
-        cast_slice(&self.0)
-    }
-}
-
-impl DerefMut for Pages {
-    fn deref_mut(&mut self) -> &mut [Word] {
-        cast_slice_mut(&mut self.0)
-    }
 }
 
 /// For the huge pages that lie wholly within `words`. A refusal costs only speed.
 #[cfg(target_os = "linux")]
 fn prefer_huge_pages(words: *mut [u32]) {
-    const BYTES: usize = Pages::HUGE_PAGE_WORDS * size_of::<Word>();
-    let skipped = words.addr().next_multiple_of(BYTES) - words.addr();
-    let len = (words.len() * size_of::<u32>()).saturating_sub(skipped) / BYTES * BYTES;
+    use super::pages::HUGE_PAGE;
+    let skipped = words.addr().next_multiple_of(HUGE_PAGE) - words.addr();
+    let len = (words.len() * size_of::<u32>()).saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
     if len > 0 {
         // SAFETY: the pages are mapped, and the advice changes none of their bytes.
         unsafe { libc::madvise(words.byte_add(skipped).cast(), len, libc::MADV_HUGEPAGE) };
@@ -237,6 +206,9 @@ impl Grid<'_> {
     }
 
     pub fn read(&self, row: usize, first_column: usize, values: &mut [f32]) {
+        if let Some(own) = self.borrow(row, first_column, values.len()) {
+            return values.copy_from_slice(own);
+        }
         let run_len = self.run_len(values.len());
         for (column, values) in (first_column..).step_by(run_len).zip(values.chunks_mut(run_len)) {
             let (start, len) = self.run(row, column, run_len);
@@ -252,12 +224,17 @@ impl Grid<'_> {
 
     /// As many values as `buffer` holds: where they lie, if they are contiguous f32, and otherwise in it.
     pub fn borrow_or_read<'a>(&'a self, row: usize, first_column: usize, buffer: &'a mut [f32]) -> &'a [f32] {
-        if (self.view.dtype, self.view.column_stride) != (DType::F32, 1) {
+        self.borrow(row, first_column, buffer.len()).unwrap_or_else(|| {
             self.read(row, first_column, buffer);
-            return buffer;
-        }
+            buffer
+        })
+    }
+
+    /// Values that are contiguous f32.
+    pub fn borrow(&self, row: usize, first_column: usize, len: usize) -> Option<&[f32]> {
+        let is_plain = (self.view.dtype, self.view.column_stride) == (DType::F32, 1) && len > 0;
         // SAFETY: the run lies in the buffer, and writers keep away from elements that others use.
-        unsafe { slice::from_raw_parts(self.run(row, first_column, buffer.len()).0.cast(), buffer.len()) }
+        is_plain.then(|| unsafe { slice::from_raw_parts(self.run(row, first_column, len).0.cast(), len) })
     }
 
     /// # Safety
@@ -274,6 +251,12 @@ impl Grid<'_> {
                 DType::F32 => cast_slice_mut(bytes).copy_from_slice(values),
             }
         }
+    }
+
+    /// A hint, which is no use unless the columns are neighbours.
+    pub fn prefetch(&self, row: usize, columns: Range<usize>) {
+        let (start, len) = self.run(row, columns.start, self.run_len(columns.len()));
+        (0..len).step_by(CACHE_LINE).for_each(|byte| prefetch_far(start.wrapping_add(byte)));
     }
 
     /// Fills a row with zeros.

@@ -1,9 +1,10 @@
 //! The CPU backend.
 //!
 //! `layout` and `codes` derive from a format's description where its bits go, `packed` moves them there, and `decode`
-//! reads them back for the kernels in `int8` and `exact`, which are written once over `simd`. `product` deals the
-//! `tiles` of tokens to `pool`, and asks `refine` where int8 activations are too coarse.
+//! reads them back for the kernels in `int8` and `exact`, which are written once over `simd`. `product` has
+//! `quantize` round the `tiles` of tokens, asks `refine` where int8 is too coarse, and deals them to `pool`.
 
+mod ahead;
 mod attention;
 mod blas;
 mod ceilings;
@@ -19,11 +20,14 @@ mod layer;
 mod layout;
 mod memory;
 mod packed;
+mod pages;
 mod permutation;
 mod pool;
 mod product;
+mod quantize;
 mod refine;
 mod rows;
+mod scratch;
 mod simd;
 mod tiles;
 mod weights;
@@ -44,8 +48,13 @@ pub(crate) use memory::{Buffer, zeroed};
 /// The backend for the widest instruction set that this processor has.
 pub(crate) fn best() -> Arc<dyn Backend> {
     #[cfg(target_arch = "x86_64")]
-    if let Some(vnni) = simd::Vnni::detect() {
-        return Arc::new(Cpu(vnni));
+    if let Some(avx512) = simd::Avx512::detect().filter(|_| std::env::var_os("KUKRI_AVX512").is_none_or(|on| on != "0"))
+    {
+        return Arc::new(Cpu(avx512));
+    }
+    #[cfg(target_arch = "aarch64")]
+    if let Some(neon) = simd::Neon::detect() {
+        return Arc::new(Cpu(neon));
     }
     avx2().unwrap_or_else(portable)
 }

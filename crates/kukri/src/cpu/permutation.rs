@@ -1,7 +1,7 @@
 //! An invertible rearrangement of some of a row's bits, applied to a panel's rows at once.
 
-use super::simd::{LANES, Simd, Word};
-use std::{array::from_fn, collections::BTreeMap};
+use super::simd::Simd;
+use std::collections::BTreeMap;
 
 /// A bit's place in the file, and whether packing inverts it.
 pub type Bit = (u32, bool);
@@ -18,11 +18,11 @@ pub struct Field {
 impl Field {
     /// The run in the low bits of each lane, under whatever follows it.
     #[inline(always)]
-    pub fn read<S: Simd>(&self, simd: S, words: &[Word]) -> S::Ints {
-        let low = simd.shift_right(simd.ints(&words[self.word as usize]), self.shift);
+    pub fn read<S: Simd>(&self, simd: S, words: &[S::Ints]) -> S::Ints {
+        let low = simd.shift_right(simd.stream(&words[self.word as usize]), self.shift);
         match self.spill {
             None => low,
-            Some((word, shift)) => simd.xor(low, simd.shift_left(simd.ints(&words[word as usize]), shift)),
+            Some((word, shift)) => simd.xor(low, simd.shift_left(simd.stream(&words[word as usize]), shift)),
         }
     }
 }
@@ -106,24 +106,26 @@ impl Permutation {
 
     /// `packed` may be cut short, as a row's last pair is.
     #[inline(always)]
-    pub fn pack<S: Simd>(&self, simd: S, file: &[Word], packed: &mut [Word]) {
+    pub fn pack<S: Simd>(&self, simd: S, file: &[S::Ints], packed: &mut [S::Ints]) {
         for (to, Recipe { flips, moves }) in packed.iter_mut().zip(&self.words) {
             let mut word = simd.splat_int(*flips);
             for step in moves {
-                let from = simd.ints(&file[step.file]);
+                let from = file[step.file];
                 let rotated = simd.or(simd.shift_left(from, step.left), simd.shift_right(from, step.right));
                 word = simd.xor(word, simd.and(rotated, simd.splat_int(step.mask)));
             }
-            *to = simd.word(word);
+            *to = word;
         }
     }
 
-    pub fn unpack(&self, packed: &[Word], file: &mut [Word]) {
-        file.fill([0; LANES]);
-        for (from, Recipe { flips, moves }) in packed.iter().zip(&self.words) {
+    /// Each word is `lanes` numbers.
+    pub fn unpack(&self, lanes: usize, packed: &[u32], file: &mut [u32]) {
+        file.fill(0);
+        for (from, Recipe { flips, moves }) in packed.chunks_exact(lanes).zip(&self.words) {
             for step in moves {
-                let bits = from.map(|from| ((from ^ flips) & step.mask).rotate_right(step.left));
-                file[step.file] = from_fn(|lane| file[step.file][lane] | bits[lane]);
+                for (to, from) in file[step.file * lanes..].iter_mut().zip(from) {
+                    *to |= ((from ^ flips) & step.mask).rotate_right(step.left);
+                }
             }
         }
     }

@@ -1,11 +1,11 @@
 //! Decides which tokens need their remainder, what rounding to int8 lost, multiplied as well; see [`crate::rank`].
 
-use super::int8::Quantized;
 use super::kernels::Int8;
 use super::layout::CHUNK;
 use super::memory::zeroed;
 use super::pool::{Crew, Turn};
-use super::simd::Lanes;
+use super::quantize::Quantized;
+use super::scratch::Vectors;
 use super::weights::{Scratch, Weights};
 use crate::Result;
 use crate::rank::{self, MIN_ROWS, PROBES, dot, scramble};
@@ -19,12 +19,12 @@ pub const LIMBS: usize = 2;
 const SAFE_RANK: f64 = 80.0;
 /// The error that a token may have on the sample, which leaves room for the other rows to differ.
 const SAFE_ERROR: f64 = 7e-3;
-/// The panels that stand for the whole weight.
-const SAMPLE_PANELS: usize = 32;
+/// The rows that stand for the whole weight.
+const SAMPLE_ROWS: usize = 256;
 /// Below this, trying tokens on the sample would cost about as much as it saves.
-const MIN_PANELS_TO_TRY: usize = 8 * SAMPLE_PANELS;
-/// The panels times tokens of a tile from which the remainders cost several times what the probes do.
-const MIN_WORK_TO_PROBE: usize = 4 * SAMPLE_PANELS * PROBES;
+const MIN_ROWS_TO_TRY: usize = 8 * SAMPLE_ROWS;
+/// The rows times tokens of a tile from which the remainders cost several times what the probes do.
+const MIN_WORK_TO_PROBE: usize = 4 * SAMPLE_ROWS * PROBES;
 /// Up to this many tokens, each is promised the bits that it has alone.
 const DRAFT: usize = 16;
 
@@ -50,7 +50,7 @@ fn probes(weights: &Weights, int8: &Int8) -> Result<Vec<Quantized>> {
     for (chunk, out) in probes.chunks_exact_mut(PROBES).enumerate() {
         let values: [[f32; CHUNK]; PROBES] =
             from_fn(|probe| from_fn(|column| rank::probe_value((chunk * PROBES + probe) * CHUNK + column)));
-        weights.kernels.common.quantize(int8.rounding, &values, &mut limbs, LIMBS, true);
+        weights.kernels.common.quantize(int8.rounding, &values.each_ref(), &mut limbs);
         // Remainders do not meet a group's middle, so weights that merely lean to one side do not count.
         out.iter_mut().zip(limbs.chunks_exact(LIMBS)).for_each(|(out, limbs)| *out = limbs[1]);
     }
@@ -70,7 +70,7 @@ impl Sample<'_> {
     /// Nothing is known of raw blocks, so they are probed if that pays, and otherwise assumed to need it.
     pub fn needs_remainders(&self, m: usize, tile_tokens: usize, crew: Crew) -> Result<bool> {
         let Sample { weights, int8, matrix } = *self;
-        let is_worth_probing = m > DRAFT && tile_tokens * weights.panel_count() >= MIN_WORK_TO_PROBE;
+        let is_worth_probing = m > DRAFT && tile_tokens * weights.view.rows() >= MIN_WORK_TO_PROBE;
         Ok(match weights.is_anisotropic(matrix) {
             _ if weights.view.rows() < MIN_ROWS => false,
             Some(verdict) => verdict,
@@ -82,32 +82,37 @@ impl Sample<'_> {
         rank::is_low(&self.multiply(probes, crew), SAFE_RANK)
     }
 
-    /// Drops from a tile the remainders that are not needed, and returns how many limbs each token is left with.
+    /// Closes a tile up over the remainders that are not needed, and returns how many limbs each token is left with.
     ///
     /// Each token is judged alone, so its result does not depend on its company.
-    pub fn prune(&self, tile: &mut Vec<Quantized>, tokens: usize, crew: Crew) -> Vec<usize> {
-        if self.weights.panel_count() < MIN_PANELS_TO_TRY {
+    pub fn prune(&self, tile: &mut [Quantized], tokens: usize, crew: Crew) -> Vec<usize> {
+        if self.weights.view.rows() < MIN_ROWS_TO_TRY {
             return vec![LIMBS; tokens];
         }
         let needed = |[result, error]: &[Vec<f32>; LIMBS]| dot(error, error) > SAFE_ERROR.powi(2) * dot(result, result);
         let results = self.multiply(tile, crew);
         let limbs: Vec<_> = results.as_chunks().0.iter().map(|token| if needed(token) { LIMBS } else { 1 }).collect();
-        let mut kept = limbs.iter().flat_map(|&count| (0..LIMBS).map(move |limb| limb < count)).cycle();
-        tile.retain(|_| kept.next() == Some(true));
+        let firsts = (0..tile.len()).step_by(LIMBS).zip(limbs.iter().cycle());
+        for (to, from) in firsts.flat_map(|(first, &count)| first..first + count).enumerate() {
+            tile[to] = tile[from];
+        }
         limbs
     }
 
     /// The results of each of a tile's limbs.
     fn multiply(&self, tile: &[Quantized], crew: Crew) -> Vec<Vec<f32>> {
         let Sample { weights, int8, matrix } = *self;
-        let (width, count) = (tile.len() / (weights.view.columns() / CHUNK), weights.panel_count().min(SAMPLE_PANELS));
-        let mut sums = vec![Lanes::default(); count * width];
-        crew.for_each_of(sums.chunks_exact_mut(width).enumerate(), |(stretch, sums)| {
-            let [start, end] = [stretch, stretch + 1].map(|stretch| stretch * weights.panel_count() / count);
+        let (width, lanes) = (tile.len() / (weights.view.columns() / CHUNK), weights.kernels.lanes);
+        // A last panel that is not full repeats a row, which would pass for a dominant direction.
+        let panels = weights.view.rows() / lanes;
+        let count = panels.min(SAMPLE_ROWS / lanes);
+        let mut sums = Vectors::zeroed(count * width * lanes);
+        crew.for_each_of(sums.chunks_exact_mut(width * lanes).enumerate(), |(stretch, sums)| {
+            let [start, end] = [stretch, stretch + 1].map(|stretch| stretch * panels / count);
             // Even steps could meet the same rows of every attention head.
             let index = start + scramble(stretch) as usize % (end - start);
             int8.family.multiply(weights.panel(matrix, index, &mut Scratch::default()), tile, sums);
         });
-        (0..width).map(|limb| sums[limb..].iter().step_by(width).flat_map(|sums| sums.0).collect()).collect()
+        (0..width).map(|limb| Vec::from_iter(sums.chunks_exact(lanes).skip(limb).step_by(width)).concat()).collect()
     }
 }

@@ -1,9 +1,7 @@
 //! From a weight's rows to dense ones, and back.
 
-use super::layout::CHUNK;
 use super::memory::{Buffer, Grid, zeroed};
 use super::pool::{Turn, thread_count};
-use super::simd::LANES;
 use super::weights::{Scratch, Weights};
 use crate::{Matrix, Result};
 use kukri_ops::{LookupOp, QuantizeOp, View2};
@@ -15,12 +13,12 @@ const TASK_VALUES: usize = 1 << 14;
 pub fn lookup(op: &LookupOp, weights: &Weights, ids: Option<&Buffer>, y: &Buffer, turn: &Turn) -> Result<()> {
     let (y, rows, columns) = (y.grid(op.y, turn), weights.view.rows(), weights.view.columns());
     let Some((ids, view)) = ids.zip(op.ids) else {
-        let panels = weights.panel_count();
-        return in_runs(turn, weights.view.matrices() * panels, LANES * columns, |run| {
-            let mut reader = Reader::new(weights, LANES)?;
-            for (matrix, first) in run.map(|index| (index / panels, index % panels * LANES)) {
+        let (panels, lanes) = (weights.panel_count(), weights.kernels.lanes);
+        return in_runs(turn, weights.view.matrices() * panels, lanes * columns, |run| {
+            let mut reader = Reader::new(weights, lanes)?;
+            for (matrix, first) in run.map(|index| (index / panels, index % panels * lanes)) {
                 // SAFETY: no other task has this panel's rows.
-                unsafe { reader.copy(matrix, first..rows.min(first + LANES), &y, matrix * rows + first) }
+                unsafe { reader.copy(matrix, first..rows.min(first + lanes), &y, matrix * rows + first) }
             }
             Ok(())
         });
@@ -61,13 +59,14 @@ impl<'a> Reader<'a> {
     unsafe fn copy(&mut self, matrix: usize, rows: Range<usize>, y: &Grid, first_output: usize) {
         let Reader { weights, scratch, values } = self;
         let (columns, order, mut first_column) = (weights.view.columns(), weights.order(), 0);
-        weights.kernels.expand(weights.panel(weights.matrix(matrix), rows.start / LANES, scratch), |chunks| {
+        let lanes = weights.kernels.lanes;
+        weights.kernels.expand(weights.panel(weights.matrix(matrix), rows.start / lanes, scratch), |chunks| {
             for (row, values) in rows.clone().zip(values.chunks_exact_mut(columns)) {
-                for (stored, lanes) in (first_column..columns).zip(chunks.as_flattened()) {
-                    values[order.map_or(stored, |order| order[stored] as usize)] = lanes.0[row % LANES];
+                for (stored, column) in (first_column..columns).zip(chunks.chunks_exact(lanes)) {
+                    values[order.map_or(stored, |order| order[stored] as usize)] = column[row % lanes];
                 }
             }
-            first_column += chunks.len() * CHUNK;
+            first_column += chunks.len() / lanes;
         });
         for (output, values) in (first_output..).zip(values.chunks_exact(columns).take(rows.len())) {
             // SAFETY: the caller has these rows to itself.

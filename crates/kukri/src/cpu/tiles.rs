@@ -63,14 +63,9 @@ impl Tiles {
 
     pub fn count(&self) -> usize {
         match &self.grouping {
-            Grouping::Regular(run) => self.tokens() / run * tile_count(*run),
+            Grouping::Regular(run) => places(&self.axes) / run * tile_count(*run),
             Grouping::Experts { tiles, .. } => tiles.len(),
         }
-    }
-
-    /// In all the tiles.
-    pub fn tokens(&self) -> usize {
-        places(&self.axes)
     }
 
     pub fn get(&self, index: usize) -> Tile {

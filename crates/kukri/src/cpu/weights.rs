@@ -1,11 +1,13 @@
 //! An operation's weights as panels, whether they were packed or are raw blocks.
 
+use super::ahead;
 use super::decode::Panel;
 use super::kernels::Kernels;
 use super::packed::{Packed, file_words};
-use super::simd::{LANES, Word};
+use super::scratch::Vectors;
+use super::simd::MAX_LANES;
 use kukri_ops::WeightView;
-use std::{array::from_fn, sync::Arc};
+use std::sync::Arc;
 
 /// A matrix is named by its place in the unit of [`WeightView::strides`].
 pub struct Weights<'a> {
@@ -22,8 +24,8 @@ enum Source<'a> {
 /// Where a task packs raw blocks, a panel at a time, so that they stay in the core's cache until they are used.
 #[derive(Default)]
 pub struct Scratch {
-    file: Vec<Word>,
-    panel: Vec<Word>,
+    file: Vectors<u32>,
+    panel: Vectors<u32>,
 }
 
 impl<'a> Weights<'a> {
@@ -44,11 +46,12 @@ impl<'a> Weights<'a> {
 
     /// The panels in one matrix.
     pub fn panel_count(&self) -> usize {
-        self.view.rows().div_ceil(LANES)
+        self.view.rows().div_ceil(self.kernels.lanes)
     }
 
+    /// Of all its rows.
     pub fn panel_words(&self) -> usize {
-        self.kernels.layout.panel_words(self.view.columns())
+        self.kernels.layout.panel_words(self.view.columns()) * self.kernels.lanes
     }
 
     /// See [`crate::Matrix::order`].
@@ -67,13 +70,20 @@ impl<'a> Weights<'a> {
         }
     }
 
+    /// See [`ahead`]. Which matrix of a stack comes first cannot be foreseen.
+    pub fn announce(&self) {
+        if let (Source::Packed(packed), 1) = (&self.source, self.view.matrices()) {
+            ahead::announce(&packed.words, &packed.successor);
+        }
+    }
+
     pub fn panel<'s>(&'s self, matrix: usize, index: usize, scratch: &'s mut Scratch) -> Panel<'s> {
         let (layout, len) = (&self.kernels.layout, self.panel_words());
         let words = match self.source {
             Source::Packed(packed) => &packed.words[(matrix * self.panel_count() + index) * len..][..len],
             Source::Raw(_) => {
                 if scratch.panel.is_empty() {
-                    *scratch = Scratch { file: file_words(layout), panel: vec![[0; LANES]; len] };
+                    *scratch = Scratch { file: file_words(&self.kernels), panel: Vectors::zeroed(len) };
                 }
                 self.pack_into(matrix, index, &mut scratch.file, &mut scratch.panel);
                 &scratch.panel
@@ -83,12 +93,15 @@ impl<'a> Weights<'a> {
     }
 
     /// Packs a panel of raw blocks. The last row stands in for any that are missing.
-    pub fn pack_into(&self, matrix: usize, index: usize, file: &mut [Word], panel: &mut [Word]) {
+    pub fn pack_into(&self, matrix: usize, index: usize, file: &mut [u32], panel: &mut [u32]) {
         let (Source::Raw(bytes), Some(offset)) = (&self.source, self.view.raw_offset()) else {
             unreachable!("these weights are packed already")
         };
         let (last_row, row_stride, row_bytes) = (self.view.rows() - 1, self.view.strides()[2], self.view.row_bytes());
-        let row = |lane| &bytes[offset + matrix + last_row.min(index * LANES + lane) * row_stride..][..row_bytes];
-        self.kernels.common.pack(&self.kernels.layout, from_fn(row), file, panel);
+        let (mut rows, lanes) = ([&bytes[..0]; MAX_LANES], self.kernels.lanes);
+        for (row, slice) in (index * lanes..).zip(&mut rows[..lanes]) {
+            *slice = &bytes[offset + matrix + last_row.min(row) * row_stride..][..row_bytes];
+        }
+        self.kernels.common.pack(&self.kernels.layout, &rows, file, panel);
     }
 }

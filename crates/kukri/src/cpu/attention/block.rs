@@ -4,8 +4,8 @@ use super::bias::Biases;
 use super::multiply::Product;
 use super::operands::Call;
 use super::softmax::{Partial, Weights};
-use super::{BLOCK_ROWS, STRIP, Strip, TILE, Tile, VECTORS};
-use crate::cpu::simd::{LANES, Simd, vectorized};
+use super::{BLOCK_ROWS, STRIP, Strip, TILE, Tile};
+use crate::cpu::simd::{Simd, vectorized};
 use bytemuck::cast_slice;
 use std::ops::Range;
 
@@ -72,14 +72,18 @@ impl<'a> Block<'a> {
     ///
     /// # Safety
     /// No other thread finishes the same block.
-    pub unsafe fn finish(&self, splits: impl Iterator<Item = Partial>) {
+    pub unsafe fn finish<S: Simd>(&self, simd: S, splits: impl Iterator<Item = Partial>) {
         let sink = |row| self.call.sink(self.head(row)).map_or(Weights::NONE, Weights::of_sink);
         let mut total = Partial::new((0..self.live).map(sink).collect(), self.call.op.value_size.div_ceil(STRIP));
-        splits.for_each(|split| total.absorb(&split));
+        for split in splits {
+            let total = &mut total;
+            vectorized!(simd, total.absorb(&split));
+        }
         let mut values = vec![0.0; self.call.op.value_size];
         for row in 0..self.rows.len() {
             if row < self.live {
-                total.finish(row, &mut values)
+                let (total, values) = (&total, &mut values);
+                vectorized!(simd, total.finish(row, values))
             } else {
                 values.fill(0.0)
             }
@@ -140,15 +144,14 @@ impl<'a> Walk<'a> {
             let columns = &mut decoded[..op.key_size.next_multiple_of(STRIP)];
             k.decoder.transposed(&key_rows.as_chunks().0[strip], ahead.skip(strip * STRIP), columns);
             let (b, out, out_stride) = (&decoded[..op.key_size], &mut scores.as_flattened_mut()[strip..], TILE / STRIP);
-            Product { rows, a: q, a_stride: op.key_size, b, vectors: VECTORS, out, out_stride, factors: None }
-                .run(simd);
+            Product { rows, a: q, a_stride: op.key_size, b, columns: STRIP, out, out_stride, factors: None }.run(simd);
         }
 
         let rows_to_weigh = scores.iter_mut().zip(&mut partial.weights).zip(&mut *factors).enumerate();
         vectorized!(simd, {
             for (row, ((scores, weights), factor)) in rows_to_weigh {
-                let biases = biases.of(row).map(|biases| biases[strips.clone()].as_flattened());
-                *factor = weights.add(simd, scores[strips.clone()].as_flattened_mut(), op.options.soft_cap, biases);
+                let biases = biases.of(row).map(|biases| simd.vectors(&biases[strips.clone()]));
+                *factor = weights.add(simd, simd.vectors_mut(&mut scores[strips.clone()]), op.options.soft_cap, biases);
             }
         });
 
@@ -157,8 +160,8 @@ impl<'a> Walk<'a> {
         for strip in 0..partial.strips_per_row {
             v.decoder.block(&value_rows[keys.clone()], strip, ahead, decoded);
             let (b, out) = (&decoded[..keys.len()], &mut partial.values[strip..]);
-            let vectors = VECTORS.min((op.value_size - strip * STRIP) / LANES);
-            Product { rows, a, a_stride: TILE, b, vectors, out, out_stride, factors: Some(factors) }.run(simd);
+            let columns = STRIP.min(op.value_size - strip * STRIP);
+            Product { rows, a, a_stride: TILE, b, columns, out, out_stride, factors: Some(factors) }.run(simd);
         }
     }
 }

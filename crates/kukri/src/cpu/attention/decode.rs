@@ -1,10 +1,11 @@
 //! Turns rows of a cache into strips of f32. A decoder is compiled for each family of codes; the rest is data.
 
-use super::{STRIP, Strip, VECTORS};
-use crate::cpu::simd::{LANES, Lanes, Run, Simd, vectorized};
+use super::{STRIP, Strip};
+use crate::cpu::simd::{RUN_WORDS, Simd, vectorized};
 use crate::{DType, Format};
-use bytemuck::{cast, cast_ref};
+use bytemuck::{bytes_of, cast};
 use kukri_formats::description::{Coding, Description, Factor, FloatKind, Meaning};
+use std::{array::from_fn, slice::from_mut};
 
 pub trait Decoder: Sync {
     /// Gives each column a strip, with a lane for each row. `out` has room for whole blocks of columns.
@@ -37,9 +38,9 @@ impl Ahead {
 pub fn decoder<S: Simd>(simd: S, format: Format) -> Box<dyn Decoder> {
     let description = format.description();
     match (description.meaning, description.code.bits()) {
-        (Meaning::Float(DType::F16), _) => Box::new((simd, Halves::<false>)),
-        (Meaning::Float(DType::Bf16), _) => Box::new((simd, Halves::<true>)),
-        (Meaning::Float(DType::F32), _) => Box::new((simd, Singles)),
+        (Meaning::Float(DType::F16), _) => Box::new((simd, Dense::<2, false>)),
+        (Meaning::Float(DType::Bf16), _) => Box::new((simd, Dense::<2, true>)),
+        (Meaning::Float(DType::F32), _) => Box::new((simd, Dense::<4, false>)),
         (Meaning::Integer, 8) => Box::new((simd, Codes::<8, false>::new(&description))),
         (Meaning::Integer, 5) => Box::new((simd, Codes::<5, false>::new(&description))),
         (Meaning::Integer, 4) => Box::new((simd, Codes::<4, false>::new(&description))),
@@ -51,25 +52,24 @@ pub fn decoder<S: Simd>(simd: S, format: Format) -> Box<dyn Decoder> {
 /// A way to read [`STRIP`] columns of a row.
 trait Family: Copy + Sync {
     /// Columns past the row's end are zeros.
-    fn read<S: Simd>(&self, simd: S, row: &[u8], block: usize) -> [S::Floats; VECTORS];
+    fn read<S: Simd>(&self, simd: S, row: &[u8], block: usize, out: &mut Strip);
 }
 
 impl<S: Simd, F: Family> Decoder for (S, F) {
     fn transposed(&self, rows: &[&[u8]; STRIP], ahead: Ahead, out: &mut [Strip]) {
         let (simd, family) = *self;
         vectorized!(simd, {
-            let mut runs = [[Lanes::default(); LANES]; VECTORS];
-            for (place, rows) in rows.as_chunks::<LANES>().0.iter().enumerate() {
-                for (block, out) in out.as_chunks_mut::<STRIP>().0.iter_mut().enumerate() {
-                    for (lane, row) in rows.iter().enumerate() {
-                        ahead.prefetch(simd, place * LANES + lane, block);
-                        for (runs, values) in runs.iter_mut().zip(family.read(simd, row, block)) {
-                            runs[lane] = simd.store(values);
-                        }
-                    }
-                    for (runs, out) in runs.iter().zip(out.as_chunks_mut::<LANES>().0) {
-                        for (strip, column) in out.iter_mut().zip(simd.transpose(runs.each_ref().map(cast_ref))) {
-                            strip[place] = cast(column);
+            let mut runs = [Strip::default(); STRIP];
+            for (block, out) in out.as_chunks_mut::<STRIP>().0.iter_mut().enumerate() {
+                for (index, (row, strip)) in rows.iter().zip(&mut runs).enumerate() {
+                    ahead.prefetch(simd, index, block);
+                    family.read(simd, row, block, strip);
+                }
+                for (place, runs) in runs.chunks_exact(S::LANES).enumerate() {
+                    for (part, out) in out.as_chunks_mut::<RUN_WORDS>().0.iter_mut().enumerate() {
+                        let columns = simd.transpose(|lane| &bytes_of(&runs[lane]).as_chunks().0[part]);
+                        for (strip, column) in out.iter_mut().zip(columns) {
+                            simd.vectors_mut(from_mut(strip))[place] = simd.f32_bits(column);
                         }
                     }
                 }
@@ -82,64 +82,38 @@ impl<S: Simd, F: Family> Decoder for (S, F) {
         vectorized!(simd, {
             for (index, (row, strip)) in rows.iter().zip(out).enumerate() {
                 ahead.prefetch(simd, index, block);
-                for (lanes, values) in strip.iter_mut().zip(family.read(simd, row, block)) {
-                    *lanes = simd.store(values);
-                }
+                family.read(simd, row, block, strip);
             }
         })
     }
 }
 
+/// Floats of `BYTES` bytes.
 #[derive(Clone, Copy)]
-struct Halves<const BF16: bool>;
+struct Dense<const BYTES: usize, const BF16: bool>;
 
-impl<const BF16: bool> Family for Halves<BF16> {
+impl<const BYTES: usize, const BF16: bool> Family for Dense<BYTES, BF16> {
     #[inline(always)]
-    fn read<S: Simd>(&self, simd: S, row: &[u8], block: usize) -> [S::Floats; VECTORS] {
-        dense(
-            simd,
-            row,
-            block,
-            #[inline(always)]
-            |bytes| if BF16 { simd.bf16s(bytes) } else { simd.f16s(bytes) },
-        )
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Singles;
-
-impl Family for Singles {
-    #[inline(always)]
-    fn read<S: Simd>(&self, simd: S, row: &[u8], block: usize) -> [S::Floats; VECTORS] {
-        dense(
-            simd,
-            row,
-            block,
-            #[inline(always)]
-            |bytes: &Run| simd.load(&cast(*bytes)),
-        )
-    }
-}
-
-#[inline(always)]
-fn dense<S: Simd, const BYTES: usize>(
-    simd: S,
-    row: &[u8],
-    block: usize,
-    convert: impl Fn(&[u8; BYTES]) -> S::Floats,
-) -> [S::Floats; VECTORS] {
-    let (whole, rest) = row.as_chunks().0.as_chunks::<VECTORS>();
-    if let Some([a, b, c, d]) = whole.get(block) {
-        return [convert(a), convert(b), convert(c), convert(d)];
-    }
-    let mut values = [simd.splat(0.0); VECTORS];
-    for (index, value) in values.iter_mut().enumerate() {
-        if let Some(bytes) = rest.get(index) {
-            *value = convert(bytes);
+    fn read<S: Simd>(&self, simd: S, row: &[u8], block: usize, out: &mut Strip) {
+        let (whole, rest) = row.as_chunks::<BYTES>().0.as_chunks::<STRIP>();
+        let mut padded;
+        let values = match whole.get(block) {
+            Some(values) => values,
+            None => {
+                padded = [[0; BYTES]; STRIP];
+                // A head's size is a multiple of 8, and copies of a fixed length take no call.
+                padded.as_chunks_mut::<8>().0.iter_mut().zip(rest.as_chunks().0).for_each(|(to, from)| *to = *from);
+                &padded
+            }
+        };
+        for (out, bytes) in simd.vectors_mut(from_mut(out)).iter_mut().zip(values.chunks_exact(S::LANES)) {
+            *out = match (BYTES, BF16) {
+                (2, false) => simd.f16s(bytes.as_flattened()),
+                (2, true) => simd.f32_bits(simd.shift_left(simd.u16s(bytes.as_flattened()), 16)),
+                _ => simd.f32s(bytes.as_flattened()),
+            };
         }
     }
-    values
 }
 
 /// Blocks of [`STRIP`] codes of `BITS` bits, which are integers or choose `LEVELS`, with an f16 scale and offset.
@@ -190,10 +164,10 @@ impl<const BITS: u32, const LEVELS: bool> Codes<BITS, LEVELS> {
 }
 
 /// For each byte, its bits as the fifth bit of eight bytes.
-static FIFTH_BITS: [[u8; LANES]; 256] = {
-    let (mut table, mut index) = ([[0; LANES]; 256], 0);
-    while index < 256 * LANES {
-        table[index / LANES][index % LANES] = ((index / LANES) as u8 >> (index % LANES) & 1) << 4;
+static FIFTH_BITS: [[u8; 8]; 256] = {
+    let (mut table, mut index) = ([[0; 8]; 256], 0);
+    while index < 256 * 8 {
+        table[index / 8][index % 8] = ((index / 8) as u8 >> (index % 8) & 1) << 4;
         index += 1;
     }
     table
@@ -201,42 +175,40 @@ static FIFTH_BITS: [[u8; LANES]; 256] = {
 
 impl<const BITS: u32, const LEVELS: bool> Family for Codes<BITS, LEVELS> {
     #[inline(always)]
-    fn read<S: Simd>(&self, simd: S, row: &[u8], block: usize) -> [S::Floats; VECTORS] {
+    fn read<S: Simd>(&self, simd: S, row: &[u8], block: usize, out: &mut Strip) {
         let bytes = row[block * self.block_bytes..(block + 1) * self.block_bytes].as_ptr();
         // SAFETY: `new` found each field within a block. Checking them again takes a third of the time.
-        let (scale, offset, codes, fifth_bits) = unsafe {
-            let len = if BITS == 8 { VECTORS } else { VECTORS / 2 };
+        let (scale, offset, stored, fifth_bits) = unsafe {
             (
                 bytes.add(self.scale).cast::<u16>().read_unaligned(),
                 self.offset.map(|offset| bytes.add(offset).cast::<u16>().read_unaligned()),
-                std::slice::from_raw_parts(bytes.add(self.codes).cast::<[u8; LANES]>(), len),
-                bytes.add(self.fifth_bits).cast::<[u8; VECTORS]>().read(),
+                std::slice::from_raw_parts(bytes.add(self.codes), if BITS == 8 { STRIP } else { STRIP / 2 }),
+                bytes.add(self.fifth_bits).cast::<[u8; STRIP / 8]>().read(),
             )
         };
-        let scale = simd.f16s(&cast([scale; LANES]));
+        let scale = simd.f16s(bytes_of(&[scale; STRIP]));
         // Folding the shift in loses nothing: the product of a code and an f16 is exact in f32.
         let shift = simd.mul(scale, simd.splat(self.shift));
         let offset = match offset {
-            Some(offset) => simd.add(shift, simd.f16s(&cast([offset; LANES]))),
+            Some(offset) => simd.add(shift, simd.f16s(bytes_of(&[offset; STRIP]))),
             None => shift,
         };
         let scale = if LEVELS { simd.mul(scale, simd.splat(1.0 / (1 << 24) as f32)) } else { scale };
 
-        let mut values = [offset; VECTORS];
-        for (vector, value) in values.iter_mut().enumerate() {
-            let mut code = simd.i8s(&codes[vector % codes.len()]);
-            if BITS < 8 {
-                code = simd.and(simd.shift_right(code, 4 * (vector / codes.len()) as u32), simd.splat_int(15));
-            }
+        let fifth_bits = fifth_bits.map(|byte| FIFTH_BITS[usize::from(byte)]);
+        // Whole registers of bytes, which the compiler keeps in one.
+        let nibbles: [[u8; STRIP / 2]; 2] = [from_fn(|at| stored[at] & 15), from_fn(|at| stored[at] >> 4)];
+        let codes = if BITS == 8 { stored } else { nibbles.as_flattened() };
+        for (vector, out) in simd.vectors_mut(from_mut(out)).iter_mut().enumerate() {
+            let mut code = simd.i8s(&codes[vector * S::LANES..]);
             if BITS == 5 {
-                code = simd.or(code, simd.i8s(&FIFTH_BITS[usize::from(fifth_bits[vector])]));
+                code = simd.or(code, simd.i8s(&fifth_bits.as_flattened()[vector * S::LANES..]));
             }
             if LEVELS {
                 // In a lane's top byte a level has its sign.
-                code = simd.shift_left(simd.shuffle(&self.levels, code), 24);
+                code = simd.shift_left(simd.shuffle(code, &self.levels), 24);
             }
-            *value = simd.mul_add(simd.to_floats(code), scale, offset);
+            *out = simd.mul_add(simd.to_floats(code), scale, offset);
         }
-        values
     }
 }

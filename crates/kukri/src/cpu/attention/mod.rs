@@ -11,16 +11,14 @@ mod operands;
 mod softmax;
 
 use super::pool::Turn;
-use super::simd::{LANES, Lanes, Simd};
+use super::simd::{MAX_LANES, Simd, Strip};
 use crate::{Result, backend::AttentionOperands};
 use block::Block;
 use kukri_ops::AttentionOp;
 use operands::Call;
 
 /// The keys, or the columns of values, that are decoded at once. It is also the length of a quantized block.
-const STRIP: usize = 32;
-const VECTORS: usize = STRIP / LANES;
-type Strip = [Lanes; VECTORS];
+const STRIP: usize = MAX_LANES;
 
 /// The keys in a step of the softmax. A strip for each, or for each column of a head of 128, takes 16 KiB.
 const TILE: usize = 128;
@@ -48,7 +46,7 @@ pub fn run<S: Simd>(simd: S, op: &AttentionOp, operands: &AttentionOperands, tur
         turn.for_each(blocks, |index| {
             let block = Block::new(&call, index);
             // SAFETY: each block is one task's.
-            unsafe { block.finish(block.attend(simd, 0, 1).into_iter()) }
+            unsafe { block.finish(simd, block.attend(simd, 0, 1).into_iter()) }
         });
         return Ok(());
     }
@@ -61,7 +59,7 @@ pub fn run<S: Simd>(simd: S, op: &AttentionOp, operands: &AttentionOperands, tur
         });
         turn.for_each_of((first..).zip(partials.chunks_mut(used)), |(index, partials)| {
             // SAFETY: each block is one task's.
-            unsafe { Block::new(&call, index).finish(partials.iter_mut().filter_map(Option::take)) }
+            unsafe { Block::new(&call, index).finish(simd, partials.iter_mut().filter_map(Option::take)) }
         });
     }
     Ok(())

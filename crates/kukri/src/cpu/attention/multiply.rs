@@ -2,10 +2,11 @@
 //!
 //! Each output is a single chain of multiply-adds, so its bits do not depend on the rows beside it.
 
-use super::{Strip, VECTORS};
+use super::{STRIP, Strip};
 use crate::cpu::simd::{Simd, vectorized};
+use std::slice::{from_mut, from_ref};
 
-/// With two vectors to a row, these sums and their operands fill 15 of AVX2's 16 registers.
+/// With two vectors to a row, these sums and their operands fill the registers.
 const MOST_ROWS: usize = 6;
 
 pub struct Product<'a> {
@@ -14,8 +15,8 @@ pub struct Product<'a> {
     pub a: &'a [f32],
     pub a_stride: usize,
     pub b: &'a [Strip],
-    /// The vectors of a strip that matter.
-    pub vectors: usize,
+    /// The columns of a strip that matter.
+    pub columns: usize,
     pub out: &'a mut [Strip],
     pub out_stride: usize,
     /// What multiplies each row of `out` before the product is added. Without them it is replaced.
@@ -46,25 +47,27 @@ impl Product<'_> {
         for (row, values) in (first..).zip(&mut rows) {
             *values = &a[row * self.a_stride..][..b.len()];
         }
-        for part in 0..self.vectors.min(VECTORS).div_ceil(WIDTH) {
+        let width = WIDTH.min(STRIP / S::LANES);
+        for part in 0..self.columns.min(STRIP).div_ceil(width * S::LANES) {
             let mut sums = [[simd.splat(0.0); WIDTH]; ROWS];
             for (step, strip) in b.iter().enumerate() {
-                let lanes = &strip.as_chunks::<WIDTH>().0[part];
+                let lanes = &simd.vectors(from_ref(strip))[part * width..];
                 for row in 0..ROWS {
                     // SAFETY: each row is as long as `b`.
                     let value = simd.splat(unsafe { *rows[row].get_unchecked(step) });
-                    for vector in 0..WIDTH {
-                        sums[row][vector] = simd.mul_add(value, simd.load(&lanes[vector]), sums[row][vector]);
+                    for vector in 0..width {
+                        sums[row][vector] = simd.mul_add(value, lanes[vector], sums[row][vector]);
                     }
                 }
             }
             for (row, sums) in (first..).zip(sums) {
-                let out = &mut self.out[row * self.out_stride].as_chunks_mut::<WIDTH>().0[part];
+                let out =
+                    &mut simd.vectors_mut(from_mut(&mut self.out[row * self.out_stride]))[part * width..][..width];
                 for (out, sum) in out.iter_mut().zip(sums) {
-                    *out = simd.store(match self.factors {
-                        Some(factors) => simd.mul_add(simd.load(out), simd.splat(factors[row]), sum),
+                    *out = match self.factors {
+                        Some(factors) => simd.mul_add(*out, simd.splat(factors[row]), sum),
                         None => sum,
-                    });
+                    };
                 }
             }
         }

@@ -1,15 +1,17 @@
 //! The online softmax: what some rows have gathered from the keys so far.
 
 use super::Strip;
-use crate::cpu::simd::{Lanes, Simd, exp, tanh};
+use crate::cpu::layer::functions::{by_halves, update};
+use crate::cpu::simd::{Simd, exp, tanh};
 use bytemuck::{cast_slice, cast_slice_mut};
+use std::slice::from_mut;
 
 /// One row's weights, each of which is `exp(score - largest)`.
 #[derive(Clone, Copy)]
 pub struct Weights {
     largest: f32,
-    /// Each lane sums its own keys.
-    sums: Lanes,
+    /// Each lane of the first vector sums its own keys.
+    sums: Strip,
 }
 
 pub struct Partial {
@@ -20,38 +22,45 @@ pub struct Partial {
 }
 
 impl Weights {
-    pub const NONE: Weights = Weights { largest: f32::NEG_INFINITY, sums: Lanes([0.0; _]) };
+    pub const NONE: Weights = Weights { largest: f32::NEG_INFINITY, sums: Strip([0.0; _]) };
 
     pub fn of_sink(score: f32) -> Weights {
-        Weights { largest: score, sums: Lanes(std::array::from_fn(|lane| f32::from(lane == 0))) }
+        Weights { largest: score, sums: Strip(std::array::from_fn(|lane| f32::from(lane == 0))) }
     }
 
     /// Turns scaled products into weights, and returns what the earlier weights have been multiplied by.
     #[inline(always)]
-    pub fn add<S: Simd>(&mut self, simd: S, scores: &mut [Lanes], cap: Option<f32>, biases: Option<&[Lanes]>) -> f32 {
+    pub fn add<S: Simd>(
+        &mut self,
+        simd: S,
+        scores: &mut [S::Floats],
+        cap: Option<f32>,
+        biases: Option<&[S::Floats]>,
+    ) -> f32 {
         if let Some(cap) = cap {
             let (cap, inverse) = (simd.splat(cap), simd.splat(cap.recip()));
             for score in &mut *scores {
-                *score = simd.store(simd.mul(cap, tanh(simd, simd.mul(simd.load(score), inverse))));
+                *score = simd.mul(cap, tanh(simd, simd.mul(*score, inverse)));
             }
         }
         for (score, bias) in scores.iter_mut().zip(biases.unwrap_or_default()) {
-            *score = simd.store(simd.add(simd.load(score), simd.load(bias)));
+            *score = simd.add(*score, *bias);
         }
         let mut largest = simd.splat(self.largest);
         for score in &*scores {
-            largest = simd.max(simd.load(score), largest);
+            largest = simd.max(*score, largest);
         }
-        let factor = self.raise(simd.store(largest).0.into_iter().fold(self.largest, f32::max));
+        let factor = self.raise(simd.largest(largest).max(self.largest));
 
         // While every key is hidden, this keeps infinity from being taken from itself.
         let largest = simd.splat(self.largest.max(f32::MIN));
-        let mut sums = simd.load(&self.sums);
+        let total = &mut simd.vectors_mut(from_mut(&mut self.sums))[0];
+        let mut sums = *total;
         for score in scores {
-            let weight = exp(simd, simd.sub(simd.load(score), largest));
-            (*score, sums) = (simd.store(weight), simd.add(sums, weight));
+            let weight = exp(simd, simd.sub(*score, largest));
+            (*score, sums) = (weight, simd.add(sums, weight));
         }
-        self.sums = simd.store(sums);
+        *total = sums;
         factor
     }
 
@@ -61,8 +70,9 @@ impl Weights {
         if largest == self.largest {
             return 1.0;
         }
-        let factor = (self.largest - largest).exp();
-        *self = Weights { largest, sums: Lanes(self.sums.0.map(|sum| sum * factor)) };
+        let factor = if self.largest == f32::NEG_INFINITY { 0.0 } else { (self.largest - largest).exp() };
+        self.largest = largest;
+        update(&mut self.sums.0, |sum| sum * factor);
         factor
     }
 }
@@ -73,6 +83,7 @@ impl Partial {
     }
 
     /// Adds what the same rows gathered from other keys. If they saw none, no bit changes.
+    #[inline(always)]
     pub fn absorb(&mut self, other: &Partial) {
         let ours = self.weights.iter_mut().zip(self.values.chunks_mut(self.strips_per_row));
         let theirs = other.weights.iter().copied().zip(other.values.chunks(other.strips_per_row));
@@ -87,8 +98,9 @@ impl Partial {
     }
 
     /// A row's result, which is zeros if it saw no key.
+    #[inline(always)]
     pub fn finish(&self, row: usize, out: &mut [f32]) {
-        let total: f32 = self.weights[row].sums.0.iter().sum();
+        let total = by_halves(&mut { self.weights[row].sums.0 }, |a, b| a + b);
         if total == 0.0 {
             return out.fill(0.0);
         }

@@ -1,7 +1,7 @@
 //! Codes that choose 4 or 8 weights from a codebook.
 //!
-//! A codebook has at most eight distinct numbers, so a weight and its sign are one of 16 levels. One gather then
-//! fetches an entry's nibbles for every row, the signs become their top bits, and a byte shuffle does the rest.
+//! An entry is the ranks of its numbers among the few that the codebook has, in 16 bits. Those spread into nibbles, the
+//! signs become their top bits, and a byte shuffle does the rest.
 //!
 //! Nibbles lie as in a plane of four bits: a word's low ones are a quad, and its high ones the next.
 
@@ -9,7 +9,7 @@ use super::levels::Table;
 use super::{ChunkWords, Codes, each_byte};
 use crate::cpu::layout::{Builder, CHUNK, QUADS};
 use crate::cpu::permutation::Field;
-use crate::cpu::simd::{GATHER_LEN, Simd};
+use crate::cpu::simd::{Codebook, Simd};
 use kukri_formats::description::{self, Integer, Signing};
 use std::{array::from_fn, collections::BTreeSet};
 
@@ -17,10 +17,10 @@ use std::{array::from_fn, collections::BTreeSet};
 const OCTETS: usize = CHUNK / 8;
 const BITS: usize = 7;
 
-/// Entries of `WIDTH` weights. A chunk starts with its codes' low bytes.
-pub struct Grid<const WIDTH: usize> {
+/// Entries of `WIDTH` weights. A chunk starts with its codes' low bytes, in `HALVES` halves of words.
+pub struct Grid<const WIDTH: usize, const HALVES: usize> {
     grid: description::Grid,
-    entries: Box<[u32; GATHER_LEN]>,
+    entries: Box<Codebook>,
     levels: Table<BITS>,
     /// The bits of a code above its low byte.
     high_bits: u32,
@@ -30,21 +30,26 @@ pub struct Grid<const WIDTH: usize> {
 }
 
 struct Fields {
-    /// The high bits of each code in turn.
+    /// The high bits of each code, in the order in which they are looked up.
     high: Option<Field>,
     signs: Field,
 }
 
-impl<const WIDTH: usize> Grid<WIDTH> {
+impl<const WIDTH: usize, const HALVES: usize> Grid<WIDTH, HALVES> {
+    const RANK_BITS: usize = 16 / WIDTH;
+    /// Bits that lie this far below their place among the nibbles fill the gaps between those that lie in theirs.
+    const FOLD: usize = 16 - Self::RANK_BITS;
+
     pub fn new(code: Integer, grid: description::Grid) -> Self {
         let numbers = Vec::from_iter(BTreeSet::from_iter(grid.entries.iter().copied()));
-        assert!(numbers.len() <= 8, "a codebook has too many distinct numbers: {numbers:?}");
+        assert!(numbers.len() <= 8.min(1 << Self::RANK_BITS), "a codebook has too many distinct numbers: {numbers:?}");
         let level = |nibble: usize| numbers.get(nibble % 8).map_or(0, |&e| grid.signing.apply(e, nibble as u32 / 8, 0));
-        let mut entries = Box::new([0; GATHER_LEN]);
+        let mut entries = vec![0; grid.entries.len() / WIDTH];
         for (index, number) in grid.entries.iter().enumerate() {
-            let rank = numbers.partition_point(|other| other < number) as u32;
-            entries[index / WIDTH] |= rank << (4 * nibble(index % WIDTH));
+            let (rank, bit) = (numbers.partition_point(|other| other < number) as u16, 4 * nibble(index % WIDTH));
+            entries[index / WIDTH] |= rank << if bit < 16 { bit } else { bit - Self::FOLD };
         }
+        let entries = Codebook::new(&entries);
         let sign_bits = CHUNK as u32 / grid.signs.every * grid.signs.bits();
         let levels = Table::new(&from_fn(level));
         Grid { grid, entries, levels, high_bits: code.bits() - 8, sign_bits, chunks: Vec::new() }
@@ -72,13 +77,33 @@ impl<const WIDTH: usize> Grid<WIDTH> {
         }
     }
 
-    /// The nibbles of the chunk's `index`-th entry, with no signs. Its high bits are taken from bit 8 of `rest` on.
+    /// The chunk's entries. Those of codes `4 w + b` and `4 w + b + 2` are the halves of vector `2 w + b`.
     #[inline(always)]
-    fn entry<S: Simd>(&self, simd: S, chunk: ChunkWords, rest: &mut S::Ints, index: usize) -> S::Ints {
-        let low = simd.shift_right(simd.ints(&chunk.own[index / 4]), 8 * (index % 4) as u32);
-        let high = simd.and(*rest, simd.splat_int(((1 << self.high_bits) - 1) << 8));
-        *rest = simd.shift_right(*rest, self.high_bits % 32);
-        simd.gather(&self.entries, simd.or(simd.and(low, simd.splat_int(0xff)), high))
+    fn entries<S: Simd>(&self, simd: S, chunk: ChunkWords<S>, high: Option<&Field>) -> [S::Ints; HALVES] {
+        let (mut codes, low_bytes) = ([simd.splat_int(0); HALVES], simd.splat_int(0x00ff_00ff));
+        for (index, codes) in codes.iter_mut().enumerate() {
+            *codes = simd.and(simd.shift_right(chunk.own[index / 2], 8 * (index % 2) as u32), low_bytes);
+        }
+        if let Some(high) = high {
+            let (field, len) = (high.read(simd, chunk.pair), self.high_bits * HALVES as u32);
+            let firsts = simd.and(field, simd.splat_int((1 << len) - 1));
+            let mut rest = simd.or(simd.shift_left(firsts, 8), simd.shift_left(simd.shift_right(field, len % 32), 24));
+            for codes in &mut codes {
+                *codes = simd.or(*codes, simd.and(rest, simd.splat_int(((1 << self.high_bits) - 1) * 0x0100_0100)));
+                rest = simd.shift_right(rest, self.high_bits % 32);
+            }
+        }
+        simd.look_up(&mut codes, &self.entries);
+        codes
+    }
+
+    /// The nibbles of the chunk's `index`-th entry, with no signs.
+    #[inline(always)]
+    fn spread<S: Simd>(simd: S, entries: &[S::Ints; HALVES], index: usize) -> S::Ints {
+        let both = entries[index / 4 * 2 + index % 2];
+        let entry = if index % 4 < 2 { simd.and(both, simd.splat_int(0xffff)) } else { simd.shift_right(both, 16) };
+        let ranks = simd.splat_int(each_byte(if WIDTH == 8 { 0x33 } else { 0x0f }));
+        simd.and(simd.or(entry, simd.shift_left(entry, Self::FOLD as u32)), ranks)
     }
 }
 
@@ -87,8 +112,8 @@ fn nibble(column: usize) -> usize {
     column % 4 * 2 + column / 4
 }
 
-impl<const WIDTH: usize> Codes for Grid<WIDTH> {
-    const WORDS: usize = CHUNK / WIDTH / 4;
+impl<const WIDTH: usize, const HALVES: usize> Codes for Grid<WIDTH, HALVES> {
+    const WORDS: usize = HALVES / 2;
     const IS_REGULAR: bool = false;
     const BITS: usize = BITS;
 
@@ -102,34 +127,33 @@ impl<const WIDTH: usize> Codes for Grid<WIDTH> {
         for (index, column) in columns(code).enumerate() {
             let bits = builder.bits(code, column);
             builder.pair.place(&bits[..8], first_word + index / 4, 8 * (index % 4) as u32);
-            high.extend(&bits[8..]);
+            high.push((index % 4 / 2, bits[8..].to_vec()));
         }
         let sets: Vec<_> = columns(self.grid.signs).map(|column| builder.bits(self.grid.signs, column)).collect();
         let mut signs = vec![(0, false); self.sign_bits as usize];
         for (octet, bits) in sets.iter().enumerate() {
             bits.iter().enumerate().for_each(|(column, &bit)| signs[OCTETS * nibble(column) + octet] = bit);
         }
+        high.sort_by_key(|&(half, _)| half);
+        let high: Vec<_> = high.into_iter().flat_map(|(_, bits)| bits).collect();
         let high = (!high.is_empty()).then(|| builder.pair.append(&high));
         self.chunks.push(Fields { high, signs: builder.pair.append(&signs) });
     }
 
     #[inline(always)]
-    fn read<S: Simd>(&self, simd: S, chunk: ChunkWords) -> [S::Ints; QUADS] {
+    fn read<S: Simd>(&self, simd: S, chunk: ChunkWords<S>) -> [S::Ints; QUADS] {
         let fields = &self.chunks[chunk.index];
         let signs = self.signs(simd, fields.signs.read(simd, chunk.pair));
-        let mut high = match &fields.high {
-            Some(high) => simd.shift_left(high.read(simd, chunk.pair), 8),
-            None => simd.splat_int(0),
-        };
+        let entries = self.entries(simd, chunk, fields.high.as_ref());
         let (mut codes, low_nibbles) = ([simd.splat_int(0); QUADS], simd.splat_int(each_byte(0xf)));
         for octet in 0..OCTETS {
             let mut nibbles = simd.and(simd.shift_left(signs, 3 - octet as u32), simd.splat_int(each_byte(0x88)));
             for part in 0..8 / WIDTH {
-                let entry = self.entry(simd, chunk, &mut high, octet * 8 / WIDTH + part);
+                let entry = Self::spread(simd, &entries, octet * 8 / WIDTH + part);
                 nibbles = simd.or(nibbles, simd.shift_left(entry, 4 * part as u32));
             }
-            codes[2 * octet] = simd.shuffle(&self.levels.0, simd.and(nibbles, low_nibbles));
-            codes[2 * octet + 1] = simd.shuffle(&self.levels.0, simd.and(simd.shift_right(nibbles, 4), low_nibbles));
+            codes[2 * octet] = simd.shuffle(simd.and(nibbles, low_nibbles), &self.levels.0);
+            codes[2 * octet + 1] = simd.shuffle(simd.and(simd.shift_right(nibbles, 4), low_nibbles), &self.levels.0);
         }
         codes
     }

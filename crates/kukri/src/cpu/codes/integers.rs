@@ -5,7 +5,7 @@
 
 use super::{ChunkWords, Codes, each_byte};
 use crate::cpu::layout::{Builder, CHUNK, QUADS};
-use crate::cpu::simd::{Simd, Word};
+use crate::cpu::simd::Simd;
 use kukri_formats::description::Integer;
 
 /// Codes of `STORED` bits, which are read `DOUBLED` or as they are.
@@ -42,7 +42,7 @@ impl<const STORED: usize, const DOUBLED: bool> Codes for Integers<STORED, DOUBLE
     }
 
     #[inline(always)]
-    fn read<S: Simd>(&self, simd: S, chunk: ChunkWords) -> [S::Ints; QUADS] {
+    fn read<S: Simd>(&self, simd: S, chunk: ChunkWords<S>) -> [S::Ints; QUADS] {
         let mut codes = [simd.splat_int(0); QUADS];
         // Spelled out, since the compiler would keep a loop and work out every shift at run time.
         let [eight, four, two, one] = const { planes(STORED) };
@@ -81,7 +81,7 @@ impl Plane {
     }
 
     #[inline(always)]
-    fn add<S: Simd>(self, simd: S, words: &[Word], doubled: bool, codes: &mut [S::Ints; QUADS]) {
+    fn add<S: Simd>(self, simd: S, words: &[S::Ints], doubled: bool, codes: &mut [S::Ints; QUADS]) {
         if self.bits == 0 {
             return;
         }
@@ -89,7 +89,7 @@ impl Plane {
         let mask = simd.splat_int(each_byte(((1 << self.bits) - 1) << lowest));
         for (quad, code) in codes.iter_mut().enumerate() {
             let (word, shift) = self.start(quad);
-            let word = simd.ints(&words[word]);
+            let word = words[word];
             let aligned = match shift.checked_sub(lowest) {
                 Some(down) => simd.shift_right(word, down),
                 None => simd.shift_left(word, lowest - shift),

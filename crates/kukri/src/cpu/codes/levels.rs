@@ -30,10 +30,10 @@ impl<const BITS: usize> Codes for Levels<BITS> {
     }
 
     #[inline(always)]
-    fn read<S: Simd>(&self, simd: S, chunk: ChunkWords) -> [S::Ints; QUADS] {
+    fn read<S: Simd>(&self, simd: S, chunk: ChunkWords<S>) -> [S::Ints; QUADS] {
         let mut codes = self.nibbles.read(simd, chunk);
         for code in &mut codes {
-            *code = simd.shuffle(&self.table.0, *code);
+            *code = simd.shuffle(*code, &self.table.0);
         }
         codes
     }

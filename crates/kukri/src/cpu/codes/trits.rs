@@ -54,10 +54,10 @@ impl Codes for Trits {
     }
 
     #[inline(always)]
-    fn read<S: Simd>(&self, simd: S, chunk: ChunkWords) -> [S::Ints; QUADS] {
+    fn read<S: Simd>(&self, simd: S, chunk: ChunkWords<S>) -> [S::Ints; QUADS] {
         let (mut codes, threes) = ([simd.splat_int(0); QUADS], simd.splat_int(0x0003_0003));
         for (code, digits) in codes.iter_mut().zip(&self.chunks[chunk.index]) {
-            let (bytes, powers) = (simd.ints(&chunk.pair[digits.word]), simd.splat_int(digits.powers));
+            let (bytes, powers) = (simd.stream(&chunk.pair[digits.word]), simd.splat_int(digits.powers));
             // At the top of a half a byte is a fraction: earlier digits fall off it, and three times it carries one out.
             let [even, odd] = [simd.shift_left(bytes, 8), bytes];
             let even = simd.mul_halves(simd.and(even, simd.splat_int(0xff00_ff00)), powers);

@@ -43,6 +43,16 @@ pub fn join(values: &mut [f32], others: &[f32], function: impl Fn(f32, f32) -> f
     }
 }
 
+/// Combines a power of two of values, which vectorizes where a running total cannot.
+#[inline(always)]
+pub fn by_halves(values: &mut [f32], combine: impl Fn(f32, f32) -> f32) -> f32 {
+    for level in (0..values.len().ilog2()).rev() {
+        let (low, high) = values.split_at_mut(1 << level);
+        join(low, high, &combine);
+    }
+    values[0]
+}
+
 /// To a few units in the last place. What would be under 2e-38 is zero.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {

@@ -1,12 +1,13 @@
 //! Inner products and lengths, in segments that threads share and whose sums meet in f64.
 
 use super::Operands;
-use super::functions::{activate, join};
+use super::functions::{activate, by_halves, join};
 use crate::cpu::memory::{AHEAD, LINE, STREAM_AHEAD, STREAMS, zeroed};
 use crate::cpu::pool::{Turn, thread_count};
 use crate::cpu::rows::in_runs;
-use crate::cpu::simd::{LANES, Lanes, Simd, vectorized};
+use crate::cpu::simd::{Simd, vectorized};
 use crate::{DType, Result};
+use bytemuck::{cast_slice, cast_slice_mut};
 use kukri_ops::layer::{AXES, Inner, LayerOp, Terms};
 use std::{array, ops::Range, slice};
 
@@ -15,7 +16,7 @@ const SEGMENT: usize = 1 << 16;
 /// Converted values stay in the first cache.
 const RUN: usize = 2048;
 /// Independent sums hide their latency.
-const CHAINS: usize = 4 * LANES;
+const CHAINS: usize = 32;
 /// What finishing a row costs, in values.
 const ROW_COST: usize = 64;
 
@@ -134,21 +135,26 @@ fn measure<S: Simd>(
 /// Of the start of each row with a vector.
 #[inline(always)]
 fn products<S: Simd, const N: usize>(simd: S, rows: [&[f32]; N], vector: &[f32], ahead: usize) -> [f64; N] {
-    let (mut sums, (lines, rest)) = ([[simd.splat(0.0); LINE / LANES]; N], vector.as_chunks::<LINE>());
-    let row_lines: [_; N] = array::from_fn(|row| &rows[row].as_chunks::<LINE>().0[..lines.len()]);
-    for (index, line) in lines.iter().enumerate() {
-        for (sums, row) in sums.iter_mut().zip(row_lines) {
-            simd.prefetch(row[index].as_ptr().wrapping_add(ahead).cast());
-            for (sum, (&x, &y)) in sums.iter_mut().zip(row[index].as_chunks().0.iter().zip(line.as_chunks().0)) {
-                *sum = simd.mul_add(simd.load(&Lanes(x)), simd.load(&Lanes(y)), *sum);
+    // Whole lines of the cache, and whole vectors.
+    let step = S::LANES.max(LINE);
+    let (mut sums, whole) = ([[simd.splat(0.0); 2]; N], vector.len() / step * step);
+    let bytes = |values| cast_slice::<f32, u8>(values);
+    let starts: [_; N] = array::from_fn(|row| &rows[row][..whole]);
+    for (index, values) in vector.chunks_exact(step).enumerate() {
+        for (sums, row) in sums.iter_mut().zip(starts) {
+            let row = &row[index * step..][..step];
+            for line in row.chunks_exact(LINE) {
+                simd.prefetch(line.as_ptr().wrapping_add(ahead).cast());
+            }
+            for (sum, (x, y)) in sums.iter_mut().zip(row.chunks_exact(S::LANES).zip(values.chunks_exact(S::LANES))) {
+                *sum = simd.mul_add(simd.f32s(bytes(x)), simd.f32s(bytes(y)), *sum);
             }
         }
     }
     let mut totals = [0.0; N];
     for (row, [low, high]) in sums.into_iter().enumerate() {
-        let (Lanes([a, b, c, d, e, f, g, h]), rest) =
-            (simd.store(simd.add(low, high)), rows[row][lines.len() * LINE..].iter().zip(rest));
-        totals[row] = rest.fold(((a + e) + (c + g)) + ((b + f) + (d + h)), |sum, (x, y)| sum + x * y).into();
+        let lanes = by_halves(cast_slice_mut(&mut [simd.add(low, high)]), |a, b| a + b);
+        totals[row] = rows[row][whole..].iter().zip(&vector[whole..]).fold(lanes, |sum, (x, y)| sum + x * y).into();
     }
     totals
 }

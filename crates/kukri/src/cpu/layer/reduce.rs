@@ -1,16 +1,16 @@
 //! Norms, softmax and sums, a row at a time.
 
 use super::Operands;
-use super::functions::{exp, join, update};
+use super::functions::{by_halves, exp, join, update};
 use crate::Result;
 use crate::cpu::memory::zeroed;
 use crate::cpu::pool::Turn;
 use crate::cpu::rows::in_runs;
-use crate::cpu::simd::{LANES, Simd, vectorized};
+use crate::cpu::simd::{Simd, vectorized};
 use kukri_ops::layer::{AXES, NormKind, Reduction};
 
 /// Independent results let a loop vectorize, and hide the latency of a sum.
-const CHAINS: usize = 4 * LANES;
+const CHAINS: usize = 32;
 /// Longer sums go on in f64.
 const F32_TERMS: usize = 32 * CHAINS;
 
@@ -101,9 +101,5 @@ fn fold(values: &[f32], start: f32, term: impl Fn(f32) -> f32, combine: impl Fn(
         join(&mut chains, values, |chain, x| combine(chain, term(x)));
     }
     join(&mut chains, rest, |chain, x| combine(chain, term(x)));
-    for level in (0..CHAINS.ilog2()).rev() {
-        let (low, high) = chains.split_at_mut(1 << level);
-        join(low, high, &combine);
-    }
-    chains[0]
+    by_halves(&mut chains, combine)
 }
