@@ -18,7 +18,7 @@ pub(super) enum Steps {
     /// One multiply-add centres it and another scales it.
     Two,
     /// One does both to the code as a subnormal. That is exact if the scale times the centre is. With an offset
-    /// the scale's rounding meets the whole code and not its distance from the centre, which only f16 can afford.
+    /// a rounding as large as the offset's moves the whole group, which only f16 can afford.
     One,
     /// One does both to a level in the mantissa of 1.0, which is exact for scales of few bits.
     OneOverUnity,
@@ -174,10 +174,9 @@ impl Decoder {
         self.layout.unit() * if self.steps == Steps::One { single_step } else { self.shrinkage() }
     }
 
-    /// What an offset is multiplied by, and the code whose weight it then is.
-    pub(super) fn offset_form(self) -> (f32, i32) {
-        let origin = if self.steps == Steps::Two { self.layout.description().centre() } else { 0 };
-        (2f32.powi(-self.lost_exponent()), origin)
+    /// What an offset is multiplied by.
+    pub(super) fn offset_shrinkage(self) -> f32 {
+        2f32.powi(-self.lost_exponent())
     }
 
     /// The factor, as a pair, that turns masked codes into small floats.

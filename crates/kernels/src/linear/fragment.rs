@@ -61,9 +61,9 @@ pub fn factors_of(header: Sequence<u32>, codebook: u32, gain: f32, #[comptime] d
             let scale = factor(&header, gain * boost, false, row, group, layout, Target::Cuda);
             scales.push(scale);
             if comptime![description.offset.is_some()] {
-                let (shrinkage, origin) = comptime![decoder.offset_form()];
+                let shrinkage = comptime![decoder.offset_shrinkage()];
                 let offset = factor(&header, gain * shrinkage, true, row, group, layout, Target::Cuda);
-                let recentring = comptime![(origin - description.code.bias()) as f32 * shrinkage / boost];
+                let recentring = comptime![(description.centre() - description.code.bias()) as f32 * shrinkage / boost];
                 shifts.push(if comptime![recentring != 0.0] {
                     fma(scale, recentring.runtime(), offset)
                 } else {
@@ -73,9 +73,15 @@ pub fn factors_of(header: Sequence<u32>, codebook: u32, gain: f32, #[comptime] d
                 shifts.push(zero_point(&header, row, group, layout) * comptime![-1.0 / boost]);
             }
         }
-        scale_pairs.push(narrow_pair(scales[0usize], scales[1usize], half));
+        let scale_pair = narrow_pair(scales[0usize], scales[1usize], half);
+        scale_pairs.push(scale_pair);
         if comptime![description.is_asymmetric()] {
-            shift_pairs.push(narrow_pair(shifts[0usize], shifts[1usize], half));
+            let mut shift_pair = narrow_pair(shifts[0usize], shifts[1usize], half);
+            // Back from the centre by the rounded scale, so that its error meets only a code's distance from there.
+            if comptime![decoder.steps() == Steps::One] {
+                shift_pair = fma_pairs(scale_pair, comptime![decoder.negated_centres()], shift_pair, half);
+            }
+            shift_pairs.push(shift_pair);
         }
     }
     Factors { scales: scale_pairs, shifts: shift_pairs, header, codebook, gain }
