@@ -36,6 +36,15 @@ pub fn thread_count() -> usize {
     *COUNT
 }
 
+/// How many of `count` items of `len` values each make a task: a thread's share, within limits.
+pub fn items_per_task(count: usize, len: usize) -> usize {
+    /// A few microseconds of work, which is worth handing to another thread.
+    const LEAST_VALUES: usize = 1 << 12;
+    /// Beyond this a task's own costs are nothing, and more tasks share out better.
+    const MOST_VALUES: usize = 1 << 14;
+    count.div_ceil(thread_count()).clamp(LEAST_VALUES.div_ceil(len), MOST_VALUES.div_ceil(len))
+}
+
 /// The head of the queue. Its holder alone may use the workers and touch the memory of CPU tensors.
 pub struct Turn(MutexGuard<'static, Vec<Thread>>);
 

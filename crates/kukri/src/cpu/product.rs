@@ -8,7 +8,7 @@ use super::kernels::Int8;
 use super::layer::functions::join;
 use super::layout::{CHUNK, SPAN};
 use super::memory::{Buffer, Grid};
-use super::pool::{Crew, Turn, thread_count};
+use super::pool::{Crew, Turn, items_per_task, thread_count};
 use super::quantize::Quantized;
 use super::refine;
 use super::scratch::{Spare, Vectors};
@@ -20,8 +20,6 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use kukri_ops::{Axis, LinearOp};
 use std::{cell::Cell, ops::Range, sync::OnceLock};
 
-/// Activations that one task prepares: several microseconds of work, which is worth handing to another thread.
-const TASK_ACTIVATIONS: usize = 1 << 14;
 /// Tasks for each thread, where N allows, so that a slow thread's share can go to the others.
 const TASKS_PER_THREAD: usize = 16;
 
@@ -183,7 +181,7 @@ impl Product<'_> {
         let (chunks, width) = (self.weights.view.columns().div_ceil(CHUNK), tokens.len() * arithmetic.limbs());
         let chunk_words = |width: usize| width * size_of::<A::Operand>() / size_of::<u32>();
         let mut x = Spare::take(chunks * chunk_words(width))?;
-        let task_chunks = (TASK_ACTIVATIONS / tokens.len()).next_multiple_of(SPAN) / CHUNK;
+        let task_chunks = items_per_task(chunks, tokens.len() * CHUNK).next_multiple_of(SPAN / CHUNK);
         crew.for_each_of(cast_slice_mut(&mut x).chunks_mut(task_chunks * width).enumerate(), |(task, out)| {
             self.lay_out(&arithmetic, tokens, task * task_chunks * CHUNK, out);
         });

@@ -1,14 +1,11 @@
 //! From a weight's rows to dense ones, and back.
 
 use super::memory::{Buffer, Grid, zeroed};
-use super::pool::{Turn, thread_count};
+use super::pool::{Turn, items_per_task, thread_count};
 use super::weights::{Scratch, Weights};
 use crate::{Matrix, Result};
 use kukri_ops::{LookupOp, QuantizeOp, View2};
 use std::ops::Range;
-
-/// Values that one task converts: several microseconds of work, which is worth handing to another thread.
-const TASK_VALUES: usize = 1 << 14;
 
 pub fn lookup(op: &LookupOp, weights: &Weights, ids: Option<&Buffer>, y: &Buffer, turn: &Turn) -> Result<()> {
     let (y, rows, columns) = (y.grid(op.y, turn), weights.view.rows(), weights.view.columns());
@@ -101,12 +98,12 @@ pub fn quantize(op: &QuantizeOp, x: &Buffer, ids: Option<&Buffer>, blocks: &Buff
 
 /// Deals the rows that ids may name among the threads, so that no two write the same one.
 pub fn in_shares(turn: &Turn, values: usize, task: impl Fn(&dyn Fn(usize) -> bool) -> Result<()> + Sync) -> Result<()> {
-    let shares = values.div_ceil(TASK_VALUES).min(thread_count());
+    let shares = values.div_ceil(items_per_task(values, 1)).min(thread_count());
     turn.try_for_each(shares, |share| task(&|row| row % shares == share))
 }
 
 /// Deals `count` items of `len` values each to the threads.
 pub fn in_runs(turn: &Turn, count: usize, len: usize, task: impl Fn(Range<usize>) -> Result<()> + Sync) -> Result<()> {
-    let run_len = TASK_VALUES.div_ceil(len);
+    let run_len = items_per_task(count, len);
     turn.try_for_each(count.div_ceil(run_len), |index| task(index * run_len..count.min((index + 1) * run_len)))
 }
