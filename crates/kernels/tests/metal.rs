@@ -3,7 +3,7 @@
 use kukri_formats::{DType, Format};
 use kukri_kernels::packed::{self, Layout, Lookup};
 use kukri_kernels::{Architecture, Kernel, layer, quantize};
-use kukri_ops::layer::{Expression, LayerOp, NormKind, Order, Pairing, RopeOptions, Router};
+use kukri_ops::layer::{DeltaOp, DeltaViews, Expression, LayerOp, NormKind, Order, Pairing, RopeOptions, Router};
 use kukri_ops::{Result, View};
 
 fn portable_kernels(format: Format) -> [Kernel; 4] {
@@ -38,6 +38,9 @@ fn layer_kernels() -> Result<Vec<Kernel>> {
     let launches = ops.into_iter().flat_map(|op| layer::Call { op, addresses: [0; 5] }.plan().launches);
     let (format, from) = (Format::Q8_0, DType::F32);
     let scatter = quantize::Kernel { format, from, wide_loads: true, store_bytes: 8, shares: true, scatters: true };
+    let (k, state, snapshots) = (&words(&[1, 2, 1, 8])?, &words(&[1, 1, 8, 8])?, &words(&[1, 1, 1, 8, 8])?);
+    let rule = DeltaOp::new(DeltaViews { q: k, k, v: k, gate: k, rate: &words(&[1])?, state, y: k, snapshots })?;
+    let launches = launches.chain([layer::delta::launch(&rule, [0; 8]).0]);
     Ok(launches.map(|launch| launch.kernel).chain([Kernel::Quantize(scatter)]).collect())
 }
 

@@ -2,14 +2,13 @@
 //!
 //! Rows do not depend on each other, so no block waits for another, and a token's sums never change their order.
 
-use super::combine::{Combine, floats_across};
 use super::operands::{self, Access, Form, Input, Operands, Output};
 use super::share::{Deal, Pattern, Share, Walk};
 use super::{BUFFERS, form_of};
 use crate::arguments::{Argument, arguments};
 use crate::target::math::exp;
 use crate::target::memory::{Count, store_if, take_turn};
-use crate::target::narrow;
+use crate::target::{narrow, shuffle_xor};
 use crate::{Launch, Target};
 use cubecl::prelude::*;
 use kukri_formats::DType;
@@ -193,24 +192,37 @@ fn within(value: f32, share: &Share, #[comptime] index: usize, #[comptime] kerne
     if comptime![kernel.is_ragged] { select(share.has(index), value, 0f32) } else { value }
 }
 
-/// Of a row of the state and one of the loaded ones, in four chains.
+/// Of each row of the state with one of the loaded ones. The rows' shuffles take turns, so that they wait together.
 #[cube]
-fn dot(
+fn dots(
     state: &Array<f32>,
-    #[comptime] row: usize,
     loaded: &Array<f32>,
     #[comptime] slot: usize,
-    #[comptime] count: usize,
+    #[comptime] kernel: Kernel,
     #[comptime] target: Target,
-) -> f32 {
-    let mut sums = Array::<f32>::new(4usize);
+) -> Array<f32> {
+    let (rows, count) = comptime![(kernel.rows, kernel.pattern.values())];
+    let mut totals = Array::<f32>::new(rows);
     #[unroll]
-    for index in 0..count {
-        let (held, other) = (state[comptime![row * count + index]], loaded[comptime![slot * count + index]]);
-        let chain = comptime![index % 4];
-        sums[chain] = if comptime![index < 4] { held * other } else { fma(held, other, sums[chain]) };
+    for row in 0..rows {
+        let mut sums = Array::<f32>::new(4usize);
+        #[unroll]
+        for index in 0..count {
+            let (held, other) = (state[comptime![row * count + index]], loaded[comptime![slot * count + index]]);
+            let chain = comptime![index % 4];
+            sums[chain] = if comptime![index < 4] { held * other } else { fma(held, other, sums[chain]) };
+        }
+        totals[row] = (sums[0usize] + sums[1usize]) + (sums[2usize] + sums[3usize]);
     }
-    floats_across((sums[0usize] + sums[1usize]) + (sums[2usize] + sums[3usize]), Combine::FloatSum, LANES, target)
+    #[unroll]
+    for level in 0..comptime![LANES.ilog2()] {
+        #[unroll]
+        for row in 0..rows {
+            let other = shuffle_xor(u32::reinterpret(totals[row]), comptime![1u32 << level], target);
+            totals[row] += f32::reinterpret(other);
+        }
+    }
+    totals
 }
 
 #[cube]
@@ -256,26 +268,25 @@ fn delta(
             for index in 0..comptime![kernel.gates()] {
                 decays.push(exp(loaded.gate[comptime![slot * kernel.gates() + index]], target));
             }
-            let mut changes = Sequence::<f32>::new();
             #[unroll]
-            for row in 0..rows {
-                #[unroll]
-                for index in 0..count {
-                    state[comptime![row * count + index]] *= decays[comptime![index % kernel.gates()]];
-                }
-                let recalled = dot(&state, row, &loaded.k, slot, count, target);
-                changes.push((loaded.v[comptime![slot * rows + row]] - recalled) * loaded.rate[slot]);
+            for at in 0..comptime![rows * count] {
+                state[at] *= decays[comptime![at % kernel.gates()]];
             }
+            let recalled = dots(&state, &loaded.k, slot, kernel, target);
             #[unroll]
             for row in 0..rows {
+                let change = (loaded.v[comptime![slot * rows + row]] - recalled[row]) * loaded.rate[slot];
                 #[unroll]
                 for index in 0..count {
                     let at = comptime![row * count + index];
-                    state[at] = fma(changes[row], loaded.k[comptime![slot * count + index]], state[at]);
+                    state[at] = fma(change, loaded.k[comptime![slot * count + index]], state[at]);
                 }
+            }
+            let answers = dots(&state, &loaded.q, slot, kernel, target);
+            #[unroll]
+            for row in 0..rows {
                 let mut word = Sequence::<u32>::new();
-                let output = dot(&state, row, &loaded.q, slot, count, target) * arguments.scale;
-                word.push(narrow(output, comptime![kernel.y], target));
+                word.push(narrow(answers[row] * arguments.scale, comptime![kernel.y], target));
                 let byte = y_row + row * y.place.stride_0.get(target) + token as usize * arguments.y_step.get(target);
                 let wanted = share.has_row && share.lane == 0 && token < arguments.tokens;
                 store_if(wanted, &mut y.halves, byte, &word, comptime![kernel.y.size() as u32], target);

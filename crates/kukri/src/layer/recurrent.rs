@@ -1,9 +1,12 @@
 //! The layers that carry a state from token to token, in place of a cache.
 
-use super::{run, written};
+use super::{cast, run, written};
 use crate::step::Op;
 use crate::{Activation, Error, Result, Tensor};
 use kukri_ops::layer::{DeltaOp, DeltaViews, LayerOp, Mixture};
+
+/// With more outputs than this for each weight, a copy of the weights costs less than it saves.
+const MANY_READS: usize = 8;
 
 /// For each channel, the sum of a token and those before it, each times its weight, and then the activation.
 ///
@@ -15,6 +18,10 @@ pub fn convolve(x: &Tensor, weights: &Tensor, activation: Option<Activation>) ->
 
 /// `y` is `[..., tokens, channels]`.
 pub fn convolve_into(x: &Tensor, weights: &Tensor, activation: Option<Activation>, y: &Tensor) -> Result<()> {
+    // Each token reads all the weights, and a GPU reads those with gaps several times more slowly.
+    let is_reordered =
+        weights.strides().last() != Some(&1) && y.view.element_count() > MANY_READS * weights.view.element_count();
+    let weights = &if is_reordered { cast(weights, weights.dtype())? } else { weights.clone() };
     let op = LayerOp::convolve(&x.view, &weights.view, activation, &y.view)?;
     run(&op, &[("x", Some(x)), ("the tensor of weights", Some(weights))], y)
 }

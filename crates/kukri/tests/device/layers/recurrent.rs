@@ -40,7 +40,7 @@ pub fn register(suite: &mut Suite) {
 }
 
 fn check_convolution(device: &Device, case: (usize, usize, Option<Activation>, DType, Layout)) -> Outcome {
-    let ((taps, channels, activation, dtype, layout), tokens) = (case, 7);
+    let ((taps, channels, activation, dtype, layout), tokens) = (case, 15);
     let x = layout.gaussian(device, &[SEQUENCES, taps - 1 + tokens, channels], dtype, 1)?;
     let weights = layout.gaussian(device, &[taps, channels], F32, 2)?;
     let y = layout.output(device, &[SEQUENCES, tokens, channels], F32)?;
