@@ -43,7 +43,8 @@ pub struct Graph {
     /// Zero in a slice of another graph.
     pub capacity: c_int,
     pub node_count: c_int,
-    _leaf_count: c_int,
+    /// Zero in a slice too, and in a graph that an RPC server has received.
+    pub leaf_count: c_int,
     pub nodes: *const *const Tensor,
     _gradients_and_leaves: Unused<3>,
     /// For each slot of the set, counted over the whole graph that this may be a slice of.

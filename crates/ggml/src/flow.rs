@@ -67,7 +67,9 @@ impl<'a> Flow<'a> {
         let is_seen = |&node: &Node| {
             let (inside, own) =
                 (uses.get(&node).copied().unwrap_or(0), node.sources().filter(|it| it.1 == node).count());
-            node.has_flag(abi::FLAG_OUTPUT) || inside == own || slice.uses(node) != Some(inside)
+            // A program that placed its own tensors may read any of them. An RPC server is not told which are scratch.
+            let is_lasting = slice.0.leaf_count > 0 && !node.is_scratch();
+            is_lasting || node.has_flag(abi::FLAG_OUTPUT) || inside == own || slice.uses(node) != Some(inside)
         };
         let seen: HashSet<Node> = slice.nodes().filter(is_seen).map(Node::root).collect();
         let temporaries = steps.iter().filter(|&&step| step.root() == step && !seen.contains(&step));

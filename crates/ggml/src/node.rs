@@ -77,6 +77,11 @@ impl<'a> Node<'a> {
         unsafe { self.0.buffer.as_ref().or(self.root().0.buffer.as_ref()) }
     }
 
+    /// Whether ggml's allocator placed it, and so gives its memory to other tensors in turn.
+    pub fn is_scratch(self) -> bool {
+        self.buffer().is_none_or(|buffer| buffer.usage == abi::USAGE_COMPUTE)
+    }
+
     pub fn integer(self, index: usize) -> i32 {
         self.0.parameters[index]
     }
@@ -114,6 +119,12 @@ impl<'a> Node<'a> {
 
     pub fn is_contiguous(self) -> bool {
         (host::get().ggml_is_contiguous)(self.0)
+    }
+
+    /// Whether it is all of a contiguous tensor's values, in their order.
+    pub fn is_all_of(self, other: Node) -> bool {
+        let starts_alike = self.root() == other.root() && self.0.view_offset == other.0.view_offset;
+        starts_alike && self.is_contiguous() && other.is_contiguous() && self.bytes() == other.bytes()
     }
 
     /// From the first byte to the last.

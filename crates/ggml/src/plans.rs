@@ -153,14 +153,14 @@ fn prepare<'a>(flow: &Flow<'a>) -> Result<Prepared<'a>> {
     for (operand, addresses) in &others {
         Store::of(*operand)?.plain(addresses.clone())?;
     }
+    // Another tensor may have lain in a weight's padding.
     weights.retain(|&leaf, _| Store::of(leaf).is_ok_and(|store| store.is_packed(&leaf.addresses())));
     let addresses = others.into_iter().map(|(_, addresses)| addresses);
-    let addresses = addresses.chain(weights.keys().map(|leaf| leaf.addresses())).collect();
+    let addresses = addresses.chain(leaves.iter().map(|(leaf, _)| leaf.addresses())).collect();
     Ok((weights, addresses))
 }
 
 /// Whether a tensor is likely to hold the same bytes from one graph to the next.
 fn is_lasting(node: Node) -> bool {
-    let is_scratch = node.buffer().is_none_or(|buffer| buffer.usage == abi::USAGE_COMPUTE);
-    node.is_leaf() && node.is_contiguous() && !node.has_flag(abi::FLAG_INPUT) && !is_scratch
+    node.is_leaf() && node.is_contiguous() && !node.has_flag(abi::FLAG_INPUT) && !node.is_scratch()
 }

@@ -58,7 +58,7 @@ unsafe extern "C" fn write(backend: &abi::Backend, tensor: &abi::Tensor, from: *
     let Some(buffer) = node.buffer().filter(|_| len > 0) else { return };
     // Of experts that live on the host, only those in use are sent. The rest must not hold what was there before, since
     // the largest scale in a stack sets the precision of all.
-    let is_sparse = buffer.usage == abi::USAGE_COMPUTE && tensor.lens[2] > 1 && len < node.bytes();
+    let is_sparse = node.is_scratch() && tensor.lens[2] > 1 && len < node.bytes();
     if is_sparse && lock(arriving).replace(tensor.address) != Some(tensor.address) {
         card.attempt(|| Store::of(node)?.plain(node.addresses())?.fill(0));
     }

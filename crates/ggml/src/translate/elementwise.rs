@@ -2,7 +2,7 @@
 
 use super::Translation;
 use super::operands::{tiled, write_apart};
-use crate::node::{Node, declined};
+use crate::node::{Node, require};
 use kukri::Result;
 use kukri::layer::{Expression, map_into};
 
@@ -11,6 +11,7 @@ const QUICK_GELU: f32 = 1.702;
 
 impl<'a> Translation<'a> {
     pub(super) fn elementwise(&self, node: Node<'a>) -> Result<()> {
+        require(expression(node, Expression::inputs()).is_some(), "this operation")?;
         self.map(&[node])
     }
 
@@ -44,7 +45,7 @@ impl<'a> Translation<'a> {
                     }
                 };
             }
-            latest = Some((step, expression(step, operands).ok_or_else(|| declined("this operation"))?));
+            latest = Some((step, expression(step, operands).expect("each step is known")));
         }
         let (last, value) = latest.expect("there is a step");
         write_apart(&self.tensor(last)?, |y| map_into(value, &Vec::from_iter(&inputs), y))

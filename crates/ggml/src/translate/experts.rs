@@ -8,11 +8,6 @@ use kukri::Result;
 use kukri::layer::{Order, mix_into, route};
 use kukri::ops::layer::Router;
 
-/// Whether a source is all of an earlier node's values, in their order.
-fn is_whole(source: Node, of: Node) -> bool {
-    source.root() == of.root() && source.is_contiguous() && source.bytes() == of.bytes()
-}
-
 /// Whether it is the whole softmax of each row, with no scale or mask.
 fn is_softmax(node: Node) -> bool {
     node.op() == "SOFT_MAX" && node.float(0) == 1.0 && node.sources().count() == 1 && node.root() == node
@@ -31,12 +26,12 @@ impl<'a> Translation<'a> {
         let is_idiom = ids.root() == sorted
             && (ids.shape(), ids.strides(), ids.0.view_offset) == ([1, 1, tokens, used], sorted.strides(), 0)
             && gathered.source(0).shape() == [1, tokens, experts, 1]
-            && is_whole(gathered.source(0), scores)
+            && gathered.source(0).is_all_of(scores)
             && before.is_none_or(|softmax| softmax == scores && self.is_read(softmax, 2))
             && self.is_read(sorted, 1 + after.iter().filter(|step| takes_experts(**step, ids)).count())
             && used <= Router::MAX_USED
             && experts <= Router::MAX_EXPERTS;
-        let is_rows = |source: Node| is_whole(source, gathered) && source.0.lens[0] == used;
+        let is_rows = |source: Node| source.is_all_of(gathered) && source.0.lens[0] == used;
         let (last, tail) = match (before, after) {
             _ if !is_idiom => return Ok(0),
             (None, &[softmax, ..])

@@ -25,7 +25,7 @@ pub struct Translation<'a> {
     temporaries: RefCell<HashMap<Node<'a>, Memory>>,
     /// The ids of experts, where they are not a view of a whole sorted row.
     choices: RefCell<HashMap<Node<'a>, Indices>>,
-    /// The views of temporaries that have another layout than ggml's.
+    /// The views of temporaries that have another layout or type than ggml's.
     moved_views: RefCell<HashMap<Node<'a>, Tensor>>,
 }
 
@@ -37,6 +37,7 @@ impl<'a> Translation<'a> {
         Self::router,
         Self::mixture,
         Self::biased_experts,
+        Self::attention_in_halves,
         Self::affine_norm,
         Self::joined_tokens,
         Self::activated_convolution,

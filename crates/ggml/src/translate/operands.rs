@@ -140,6 +140,8 @@ pub fn reshaped(x: &Tensor, shape: &[usize]) -> Result<Tensor> {
 
 /// Fills `y` with copies of `x`, side by side along each axis.
 pub fn tile(x: &Tensor, y: &Tensor) -> Result<()> {
+    let divides = x.shape().iter().zip(y.shape()).all(|(&own, len)| own > 0 && len.is_multiple_of(own));
+    require(divides, "a shape that does not repeat to the other")?;
     let split = |tensor: &Tensor| {
         let axes = tensor.shape().iter().zip(tensor.strides()).zip(x.shape());
         let halves = axes.flat_map(|((len, &stride), &own)| [(len / own, own * stride), (own, stride)]);

@@ -2,7 +2,7 @@
 
 use super::Translation;
 use super::operands::{tiled, write_apart};
-use crate::node::{Node, require};
+use crate::node::{Node, overlap, require};
 use kukri::{Linear, Precision, Result, Tensor};
 
 /// The parameter that says how coarse the activations may become, and its value for f16. Finer types have lower ones.
@@ -19,6 +19,11 @@ pub fn weight_rank(node: Node) -> Option<usize> {
     }
 }
 
+/// The fast kernels may round activations to int8.
+pub fn precision(product: Node) -> Precision {
+    if (1..=HALVES).contains(&product.integer(ACTIVATION_FLOOR)) { Precision::Exact } else { Precision::Fast }
+}
+
 impl<'a> Translation<'a> {
     pub(super) fn product(&self, node: Node<'a>) -> Result<()> {
         self.product_into(node, None, node)
@@ -30,6 +35,8 @@ impl<'a> Translation<'a> {
         let is_idiom = [product.op(), sum.op()] == ["MUL_MAT_ID", "ADD_ID"]
             && [sum.source(0), sum.source(2)] == [product, product.source(2)]
             && sum.source(1).0.lens[1] == product.source(0).0.lens[2]
+            // Weights that were sent from the host are free for ggml to reuse by then.
+            && !overlap(&sum.addresses(), &product.source(0).addresses())
             && self.is_read(product, 1);
         if !is_idiom {
             return Ok(0);
@@ -44,9 +51,7 @@ impl<'a> Translation<'a> {
             Some(packed) => packed.clone(),
             None => self.blocks(node.source(0), weight_rank(node).expect("it is a product"))?.as_weight().clone(),
         };
-        // The fast kernels may round activations to int8.
-        let is_exact = (1..=HALVES).contains(&node.integer(ACTIVATION_FLOOR));
-        let linear = Linear::new(&weight).precision(if is_exact { Precision::Exact } else { Precision::Fast });
+        let linear = Linear::new(&weight).precision(precision(node));
         let linear = bias.into_iter().fold(linear, Linear::bias);
         let Some(ids) = node.optional(2) else {
             return linear.apply_into(&self.tensor(node.source(1))?, &self.tensor(output)?);

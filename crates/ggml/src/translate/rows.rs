@@ -62,6 +62,9 @@ impl<'a> Translation<'a> {
     }
 
     pub(super) fn scatter(&self, node: Node<'a>) -> Result<()> {
+        if node.source(0).is_empty() {
+            return Ok(());
+        }
         let x = self.tensor(node.source(0))?;
         let ids = as_ids(&tiled(self.carried_ids(node.source(1), 3)?, x.shape())?)?;
         match node.is_quantized() {
