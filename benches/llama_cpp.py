@@ -50,12 +50,12 @@ class Row:
 
 
 def basics(model: str, decode: tuple[float, float], prompt: tuple[float, float]) -> list[Row]:
-    prompts = [Row(model, "prompt", 4096, 0, size, *prompt) for size in (512, 4096)]
-    return [Row(model, "decode", 128, 0, 512, *decode), *prompts]
+    return [Row(model, "decode", 128, 0, 512, *decode), Row(model, "prompt", 4096, 0, 512, *prompt)]
 
 
 ROWS = [
     *basics("8b", (1.5, 2), (2.7, 3.5)),
+    Row("8b", "prompt", 4096, 0, 2048, 2.7, 3.5),
     Row("8b", "verify", 1, 1024),
     *(Row("8b", "verify", tokens, 1024, 512, 2.2, 3) for tokens in (4, 8, 16, 64, 256)),
     *(Row("8b", "slots", slots, 256, 512, 2.2, 3) for slots in (8, 32)),
@@ -93,7 +93,7 @@ def main() -> None:
             try:
                 if not file.exists():
                     subprocess.run(
-                        [args.kukri, "synth", name, "--type", mix, "-o", file], check=True
+                        [args.kukri.resolve(), "synth", name, "--type", mix, "-o", file], check=True
                     )
                 command = [llama, file, *(row.test() for row in rows)]
                 stock = milliseconds(command)
