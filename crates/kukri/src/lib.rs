@@ -20,6 +20,7 @@ pub mod cuda;
 mod device;
 mod error;
 mod event;
+mod expanded;
 mod foreign;
 mod graph;
 mod host;

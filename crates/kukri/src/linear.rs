@@ -23,9 +23,9 @@ pub fn moe_linear(x: &Tensor, weight: &Weight, ids: &Indices) -> Result<Tensor> 
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Linear<'a> {
-    weight: &'a Weight,
+    pub(crate) weight: &'a Weight,
     ids: Option<&'a Tensor>,
-    bias: Option<&'a Tensor>,
+    pub(crate) bias: Option<&'a Tensor>,
     residual: Option<&'a Tensor>,
     output_dtype: Option<DType>,
     options: LinearOptions,
@@ -79,6 +79,9 @@ impl<'a> Linear<'a> {
         let (op, operands) = self.validate(x, y)?;
         if op.m() == 0 {
             return Ok(());
+        }
+        if crate::expanded::suits(&op, x, y) {
+            return self.apply_expanded(x, y);
         }
         x.device.submit(Op::Linear(op), &operands.inputs(), operands.y)
     }

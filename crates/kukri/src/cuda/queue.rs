@@ -53,14 +53,15 @@ impl Queue {
         if self.rehearses {
             return Ok(());
         }
-        if self.stream.borrows_scratch(scratch_bytes)? {
+        let capture = if scratch_bytes > 0 { self.stream.foreign_capture()? } else { None };
+        if self.stream.borrows_scratch(scratch_bytes, capture.is_some()) {
             let scratch = Buffer::allocate(&self.stream, scratch_bytes)?;
             return Ok(work(self.stream.raw.0, scratch.address)?);
         }
         let state = &mut *self.state.lock().unwrap();
         let (stream, capture, recorded) = match state.recorders.get_mut(&thread::current().id()) {
             Some(recorder) => (recorder.stream.raw, None, Some(&mut recorder.operands)),
-            None => (self.stream.raw, self.stream.foreign_capture()?, None),
+            None => (self.stream.raw, capture, None),
         };
         let scratch = state.scratch.entry(capture).or_default();
         if scratch_bytes > scratch.as_ref().map_or(0, |scratch| scratch.get::<Buffer>().bytes) {
