@@ -34,7 +34,7 @@ def test_work_follows_each_thread_s_current_stream():
 
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_a_graph_replays_on_new_inputs_and_owns_its_scratch(tokens):
-    blocks, _ = random_blocks("q4_k", 512, 512, device="cuda")
+    blocks = random_blocks("q4_k", 512, 512, device="cuda")[0]
     weight, x = kukri.Weight.from_ggml(blocks, "q4_k"), torch.randn(tokens, 512, device="cuda")
 
     def step():
@@ -61,7 +61,7 @@ def test_a_graph_replays_on_new_inputs_and_owns_its_scratch(tokens):
 @pytest.mark.parametrize("type", ["q4_k", "q8_0"])
 def test_a_long_prompt_on_raw_blocks(type):
     blocks, values = random_blocks(type, 264, 512, device="cuda")
-    x, bias = torch.randn(2, 1030, 512, device="cuda").bfloat16(), values[:, 0].bfloat16()
+    x, bias = torch.randn(2, 2050, 512, device="cuda").bfloat16(), values[:, 0].bfloat16()
     assert_product(ggml_linear(x, blocks, type, bias), x, values, bias)
 
 
