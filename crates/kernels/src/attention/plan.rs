@@ -172,6 +172,8 @@ impl Problem {
         let tiles = shapes.flat_map(|(row_warps, strips, value_warps)| {
             [64, 32, 16].map(|keys| WarpTile { keys, row_warps, strips, value_warps, ..WarpTile::PLAIN })
         });
-        tiles.filter(|tile| tile.strips == 1 || tile.keys > 16).collect()
+        // Beside a mask, two strips of 64 keys spill on an A100 if the heads are larger than that.
+        let most_keys = if self.variant.mask.is_some() && self.variant.v.size > 64 { 32 } else { 64 };
+        tiles.filter(|tile| tile.strips == 1 || (32..=most_keys).contains(&tile.keys)).collect()
     }
 }
