@@ -11,6 +11,7 @@
 use super::Stream;
 use kukri_formats::Format;
 use kukri_formats::description::{Description, Meaning};
+use std::{cell::RefCell, collections::HashMap};
 
 /// Rows in a tile.
 pub const STRIP: u32 = 16;
@@ -59,8 +60,11 @@ impl Layout {
         Layout { format }
     }
 
+    /// It is remembered, since planners ask for it for every candidate.
     pub fn tile_bytes(self) -> u32 {
-        self.header_streams().last().map_or(4 * self.quarter_bytes(), |stream| stream.end())
+        thread_local!(static KNOWN: RefCell<HashMap<Layout, u32>> = RefCell::default());
+        let derive = || self.header_streams().last().map_or(4 * self.quarter_bytes(), |stream| stream.end());
+        KNOWN.with_borrow_mut(|known| *known.entry(self).or_insert_with(derive))
     }
 
     /// The size of a packed matrix, with its edge tiles padded.
