@@ -1,8 +1,8 @@
 //! From a model's files to its device.
 
 use crate::source::Entry;
-use crate::{Config, Error, Result};
-use kukri::{DType, Device, Matrix, Tensor, Weight};
+use crate::{Error, Result, Source};
+use kukri::{DType, Device, DeviceId, Matrix, Tensor, Weight};
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
@@ -21,7 +21,7 @@ pub struct Loaded {
 
 /// `progress` gets the bytes that are loaded, and those of the whole model.
 pub fn load(
-    config: &Config,
+    source: &Source,
     entries: &[Entry],
     device: &Device,
     progress: &(dyn Fn(u64, u64) + Sync),
@@ -33,12 +33,15 @@ pub fn load(
         if shape.len() == 1 {
             let vector = Tensor::from_f32(device, &entry.parts[0].to_f32()?, shape, DType::F32)?;
             loaded.lock().unwrap().vectors.insert(name, vector);
-        } else if entry.stays_on_host(config) {
+        } else if entry.stays_on_host(source.config()) {
             let table = entry.matrix()?.into_owned();
             loaded.lock().unwrap().host_embeddings = Some(table);
         } else {
             let weight = Weight::stacked(device, &entry.matrix()?, &shape[..shape.len() - 2])?;
             loaded.lock().unwrap().weights.insert(name, weight);
+        }
+        if device.id() == DeviceId::Cpu {
+            entry.parts.iter().for_each(|part| source.checkpoint.release(part));
         }
         let mut done = done.lock().unwrap();
         *done += entry.bytes()?;

@@ -92,7 +92,7 @@ impl Model {
     ) -> Result<Model> {
         let (config, entries) = (source.config(), source.entries(options.quantize)?);
         let budget = Budget::new(config, &entries, device, options)?;
-        let loaded = load(config, &entries, device, &progress)?;
+        let loaded = load(source, &entries, device, &progress)?;
         let factors = |factors: &[f32]| Tensor::from_f32(device, factors, &[factors.len()], DType::F32);
         Ok(Model {
             config: config.clone(),

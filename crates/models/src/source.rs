@@ -12,7 +12,7 @@ use std::path::Path;
 /// A checkpoint that has every tensor of a model that Kukri runs.
 #[derive(Debug)]
 pub struct Source {
-    checkpoint: Checkpoint,
+    pub(crate) checkpoint: Checkpoint,
     config: Config,
 }
 

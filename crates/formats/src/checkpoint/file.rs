@@ -105,6 +105,19 @@ impl Files {
         StoredTensor { name, shape, encoding, bytes, stored_len: bytes.len(), source: Source::Bytes }
     }
 
+    /// Only Unix can, and elsewhere the system takes the pages back when it needs them.
+    #[cfg(unix)]
+    pub fn release(&self, bytes: &[u8]) {
+        for file in self.files.iter().filter(|file| file.bytes.as_ptr_range().contains(&bytes.as_ptr())) {
+            let start = bytes.as_ptr().addr() - file.bytes.as_ptr().addr();
+            // SAFETY: the map is of a file that does not change, so a page that is read again has the same bytes.
+            drop(unsafe { file.bytes.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, bytes.len()) });
+        }
+    }
+
+    #[cfg(not(unix))]
+    pub fn release(&self, _bytes: &[u8]) {}
+
     pub fn share(&self, place: Place) -> SharedBytes {
         SharedBytes(self.files[place.0].bytes.clone(), self.record(place).bytes.clone())
     }

@@ -69,6 +69,11 @@ impl Checkpoint {
         self.files.all().iter().map(|file| file.path.as_path())
     }
 
+    /// Takes a tensor's pages out of the process's resident memory, once it has been copied. It can still be read.
+    pub fn release(&self, tensor: &StoredTensor) {
+        self.files.release(tensor.bytes());
+    }
+
     pub fn is_gguf(&self) -> bool {
         self.files.first().is_gguf()
     }

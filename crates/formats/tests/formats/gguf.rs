@@ -159,3 +159,12 @@ fn counts_are_checked_before_they_are_believed() {
         &["power of two"],
     );
 }
+
+#[test]
+fn released_tensors_can_still_be_read() {
+    let checkpoint = Checkpoint::open(fixture("types.gguf")).unwrap();
+    let copies = || checkpoint.tensors().map(|tensor| tensor.bytes().to_vec()).collect::<Vec<_>>();
+    let before = copies();
+    checkpoint.tensors().for_each(|tensor| checkpoint.release(&tensor));
+    assert_eq!(copies(), before);
+}
