@@ -74,7 +74,7 @@ fn round<S: Simd>(simd: S, rounding: Rounding, columns: &mut [S::Floats; CHUNK],
         largest = simd.max_ints(largest, simd.and(simd.to_bits(column), simd.splat_int(u32::MAX >> 1)));
     }
     let scale = simd.div(simd.f32_bits(largest), simd.splat(127.0));
-    let (reciprocal, negated) = (simd.div(simd.splat(1.0), scale), simd.sub(simd.splat(0.0), scale));
+    let reciprocal = simd.div(simd.splat(1.0), scale);
 
     let (mut words, zeros) = ([simd.splat_int(0); WORDS], [simd.splat(0.0); MAX_GROUPS_PER_CHUNK]);
     let (mut code_sums, mut sums) = (zeros, zeros);
@@ -88,7 +88,8 @@ fn round<S: Simd>(simd: S, rounding: Rounding, columns: &mut [S::Floats; CHUNK],
                 words[quad] = simd.or(words[quad], simd.shift_left(bits, 8 * byte));
                 let code = simd.sub(rounded, simd.splat(ROUNDER));
                 (code_sum, sum) = (simd.add(code_sum, code), simd.add(sum, unrounded));
-                *column = simd.mul_add(code, negated, *column);
+                // Of the value that the sum has, so that a group's middle and its two limbs cancel where they should.
+                *column = simd.mul(simd.sub(unrounded, code), scale);
             }
         }
         let group = half * rounding.groups / MAX_GROUPS_PER_CHUNK;
