@@ -9,12 +9,11 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from models import Test, choices, line, model_file, output
+from models import HERE, Test, choices, line, model_file, output
 from sides import MAX_ERROR, Worker, log
 from suites import GGML_TYPES
 from tables import table
 
-HERE = Path(__file__).resolve().parent
 GROUPS = ("decode", "verify", "prompt", "deep", "products")
 MODEL_TYPES = "q4_k_m,q4_0,q8_0,iq4_xs"
 DRAFTS = (2, 4, 8, 16)

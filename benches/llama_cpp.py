@@ -3,12 +3,11 @@
 import argparse
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from models import HERE, choices, environment, line
+from models import HERE, choices, line, model_file, output
 from sides import log
 from tables import table
 
@@ -63,10 +62,8 @@ ROWS = [
 ]
 
 
-def milliseconds(command: Sequence[str | Path], **variables: str) -> list[float]:
-    log(" ".join([*(f"{name}={value}" for name, value in variables.items()), *map(str, command)]))
-    output = subprocess.check_output(command, env=environment(**variables), text=True)
-    return [float(word) for word in output.split()]
+def milliseconds(command: Sequence[str], **variables: str) -> list[float]:
+    return [float(word) for word in output(command, **variables).split()]
 
 
 def main() -> None:
@@ -88,20 +85,15 @@ def main() -> None:
     failed = False
     for model in args.models:
         (name, mix), rows = MODELS[model], [row for row in ROWS if row.model == model]
-        with tempfile.TemporaryDirectory() as scratch:
-            file = (args.files or Path(scratch)) / f"{name}-{mix}.gguf"
-            try:
-                if not file.exists():
-                    subprocess.run(
-                        [args.kukri.resolve(), "synth", name, "--type", mix, "-o", file], check=True
-                    )
-                command = [llama, file, *(row.test() for row in rows)]
+        try:
+            with model_file(args.kukri.resolve(), name, mix, args.files) as file:
+                command = [str(llama), str(file), *(row.test() for row in rows)]
                 stock = milliseconds(command)
                 kukri = milliseconds(command, GGML_BACKEND_PATH=str(args.plugin.resolve()))
-            except subprocess.CalledProcessError as error:
-                log(f"Failed: {error}")
-                failed = True
-                continue
+        except subprocess.CalledProcessError as error:
+            log(f"Failed: {error}")
+            failed = True
+            continue
         for row, *times in zip(rows, stock, kukri, strict=True):
             lines.append(row.cells(*times))
             log(" | ".join(lines[-1]))

@@ -132,10 +132,10 @@ def environment(**more: str) -> dict[str, str]:
     return peer_env("ggml") | {"GGML_CUDA_GRAPH_OPT": "1"} | more
 
 
-def output(command: Sequence[str]) -> str:
-    log(" ".join(command))
+def output(command: Sequence[str], **variables: str) -> str:
+    log(" ".join([*(f"{name}={value}" for name, value in variables.items()), *command]))
     return subprocess.run(
-        command, env=environment(), stdout=subprocess.PIPE, text=True, check=True
+        command, env=environment(**variables), stdout=subprocess.PIPE, text=True, check=True
     ).stdout
 
 
