@@ -4,6 +4,7 @@ use super::Translation;
 use crate::node::{Node, declined, require};
 use crate::store::Store;
 use kukri::layer::copy;
+use kukri::ops::View;
 use kukri::{Blocks, DType, Error, Format, Indices, Memory, Result, Tensor};
 use std::collections::hash_map::Entry;
 
@@ -121,10 +122,6 @@ pub fn as_ids(carried: &Tensor) -> Result<Indices> {
     carried.memory().indices(carried.shape(), carried.strides())
 }
 
-fn dense_strides(shape: &[usize]) -> Vec<usize> {
-    (1..=shape.len()).map(|axis| shape[axis..].iter().product()).collect()
-}
-
 fn contiguous(x: &Tensor) -> Result<Tensor> {
     kukri::layer::cast(x, x.dtype())
 }
@@ -133,7 +130,7 @@ fn contiguous(x: &Tensor) -> Result<Tensor> {
 pub fn reshaped(x: &Tensor, shape: &[usize]) -> Result<Tensor> {
     match x.is_contiguous() {
         _ if x.shape() == shape => Ok(x.clone()),
-        true => x.as_strided(shape, &dense_strides(shape), 0),
+        true => x.as_strided(shape, View::contiguous(x.dtype(), shape)?.strides(), 0),
         false => reshaped(&contiguous(x)?, shape),
     }
 }
