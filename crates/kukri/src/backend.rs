@@ -1,11 +1,13 @@
 //! What a device must provide. Callers have validated every operand.
 
+use crate::fused::Products;
+use crate::step::{Fused, Step};
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use kukri_ops::{
     AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, blas::GemmOp, layer::DeltaOp, layer::LayerOp,
 };
 use std::ops::{DerefMut, Range};
-use std::{any::Any, time::Duration};
+use std::{any::Any, sync::Arc, time::Duration};
 
 pub(crate) use crate::storage::Storage;
 
@@ -117,6 +119,27 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn delta_rule(&self, op: &DeltaOp, operands: [&Storage; 8]) -> Result<()>;
     /// There is at least one output, and it has terms.
     fn gemm(&self, op: &GemmOp, operands: &GemmOperands) -> Result<()>;
+
+    /// Whether a graph may make this product a member of [`Products`], with any siblings and either prologue.
+    fn fuses_product(&self, _op: &LinearOp) -> bool {
+        false
+    }
+    /// Whether such a product and its twin, with these weights, may become a [`Products::gate`].
+    fn can_gate(&self, _op: &LinearOp, _weights: [&Storage; 2]) -> bool {
+        false
+    }
+    fn products(&self, _products: &Products, _step: &Step) -> Result<()> {
+        unreachable!("this backend fuses no products")
+    }
+    /// Whether these steps can run as one, with no memory for what each hands to the next. They are a RoPE, perhaps
+    /// after a reduction and before a scatter, or else a scatter alone.
+    fn fuses_chain(&self, _steps: &[&Step]) -> bool {
+        false
+    }
+    /// One step for up to three such chains, of which none writes what another uses. Their buffers get memory later.
+    fn join_chains(&self, _chains: Vec<Vec<Step>>) -> Arc<dyn Fused> {
+        unreachable!("this backend fuses no chains")
+    }
 
     fn synchronize(&self) -> Result<()>;
     /// See [`crate::Device::time`].

@@ -22,6 +22,7 @@ mod error;
 mod event;
 mod expanded;
 mod foreign;
+mod fused;
 mod graph;
 mod host;
 mod indices;

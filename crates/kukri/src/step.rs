@@ -1,7 +1,7 @@
 //! One operation with its operands: what every public call comes to, whether it runs at once or joins a graph.
 
 use crate::backend::{AttentionOperands, GemmOperands, LinearOperands, Storage};
-use crate::cuda::Products;
+use crate::fused::Products;
 use crate::graph::tape;
 use crate::{Device, Result};
 use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, blas::GemmOp, layer::DeltaOp, layer::LayerOp};
@@ -97,7 +97,7 @@ impl Step {
                 let [a, b, bias] = [0, 1, 2].map(|slot| self.input(slot));
                 backend.gemm(op, &GemmOperands { a, b, bias, c: y })
             }
-            Op::Products(products) => self.device.as_cuda()?.run_products(products, self),
+            Op::Products(products) => backend.products(products, self),
             Op::Fused(fused) => fused.run(self),
         }
     }

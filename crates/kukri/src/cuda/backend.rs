@@ -2,6 +2,7 @@
 
 use super::context::Context;
 use super::error::During;
+use super::layer::{Rotary, address};
 use super::memory::Buffer;
 use super::pinned::Pinned;
 use super::planner::Planner;
@@ -9,10 +10,12 @@ use super::queue::Queue;
 use super::weights::Packed;
 use crate::backend::{AttentionOperands, Backend, GemmOperands, HostMemory, LinearOperands, Storage, median};
 use crate::cpu::zeroed;
-use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
+use crate::fused::{Products, chain};
+use crate::step::{Fused, Step};
+use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Precision, Result};
 use cudarc::driver::sys;
 use kukri_kernels::linear::{Addresses, Answer, Call, Fusion, Kernels, MAX_EXPERTS, Plan, Question};
-use kukri_kernels::{Launch, ceilings, layer::delta};
+use kukri_kernels::{Launch, ceilings, layer::delta, layer::rotary};
 use kukri_ops::{
     AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, blas::GemmOp, layer::DeltaOp, layer::LayerOp,
 };
@@ -211,6 +214,28 @@ impl Backend for Cuda {
 
     fn gemm(&self, op: &GemmOp, operands: &GemmOperands) -> Result<()> {
         self.multiply_dense(op, operands)
+    }
+
+    fn fuses_product(&self, op: &LinearOp) -> bool {
+        op.weight.raw_offset().is_none()
+            && op.options.precision == Precision::Fast
+            && op.weight.matrices() <= MAX_EXPERTS
+    }
+
+    fn can_gate(&self, op: &LinearOp, weights: [&Storage; 2]) -> bool {
+        self.has_gate(op, weights)
+    }
+
+    fn products(&self, products: &Products, step: &Step) -> Result<()> {
+        self.run_products(products, step)
+    }
+
+    fn fuses_chain(&self, steps: &[&Step]) -> bool {
+        rotary::launch(&[chain(steps.iter().copied(), address)]).is_some()
+    }
+
+    fn join_chains(&self, chains: Vec<Vec<Step>>) -> Arc<dyn Fused> {
+        Arc::new(Rotary(chains))
     }
 
     fn synchronize(&self) -> Result<()> {

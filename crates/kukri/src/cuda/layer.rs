@@ -2,7 +2,9 @@
 
 use super::backend::Cuda;
 use super::memory::Buffer;
-use crate::{Device, Result, backend::Storage};
+use crate::fused::chain;
+use crate::step::{Fused, Step};
+use crate::{Result, backend::Storage};
 use kukri_kernels::layer::{Call, rotary};
 use kukri_ops::layer::LayerOp;
 
@@ -17,16 +19,15 @@ impl Cuda {
     }
 }
 
-impl Device {
-    /// Runs chains that [`rotary::launch`] takes, whose buffers are among `operands`.
-    pub(crate) fn run_chains<'a>(
-        &self,
-        chains: &[rotary::Chain],
-        operands: impl IntoIterator<Item = &'a Storage>,
-    ) -> Result<()> {
-        let (cuda, (launch, buffers)) = (self.as_cuda()?, rotary::launch(chains).expect("the caller has asked"));
+/// The steps of chains that [`rotary::launch`] takes.
+pub(super) struct Rotary(pub Vec<Vec<Step>>);
+
+impl Fused for Rotary {
+    fn run(&self, step: &Step) -> Result<()> {
+        let chains = Vec::from_iter(self.0.iter().map(|steps| chain(steps, address)));
+        let (launch, buffers) = rotary::launch(&chains).expect("the graph has asked");
         // SAFETY: as for the separate operations.
-        unsafe { cuda.launch(&launch, &buffers, operands) }
+        unsafe { step.device.as_cuda()?.launch(&launch, &buffers, step.operands()) }
     }
 }
 

@@ -42,7 +42,6 @@ use kernels::linear::{Gpu, Plan};
 pub(crate) use layer::address;
 use memory::{Buffer, Stream};
 pub(crate) use planner::{Choice, Planner};
-pub(crate) use products::Products;
 use queue::Queue;
 use std::collections::{BTreeMap, btree_map::Entry};
 use std::sync::{Arc, Mutex};

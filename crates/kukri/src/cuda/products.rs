@@ -3,49 +3,14 @@
 use super::backend::{Cuda, call};
 use super::memory::Buffer;
 use super::weights::Packed;
-use crate::backend::{LinearOperands, Storage};
+use crate::Result;
+use crate::backend::Storage;
+use crate::fused::Products;
 use crate::step::Step;
-use crate::{Activation, Precision, Result};
-use kukri_kernels::linear::{Addresses, Ahead, Bundle, Call, Fusion, Gate, Gpu, MAX_EXPERTS, Prologue};
+use kukri_kernels::linear::{Addresses, Ahead, Bundle, Call, Fusion, Gate, Gpu};
 use kukri_ops::LinearOp;
 
-/// Products of the same tokens. The step's inputs are [`Products::OTHER`], [`Products::UP`], and then those of each
-/// member's [`LinearOperands`]. Each member has an output.
-#[derive(Clone, Default)]
-pub(crate) struct Products {
-    pub members: Vec<LinearOp>,
-    pub prologue: Prologue,
-    pub epsilon: f32,
-    /// Where a norm's weight starts in its buffer.
-    pub other_byte: usize,
-    /// See [`Gate`]. There is then one member.
-    pub gate: Option<Activation>,
-    /// The weights of the next products.
-    pub ahead: Vec<Storage>,
-    /// See [`Fusion::has_ids`].
-    pub has_ids: bool,
-    /// See [`Fusion::first_row`].
-    pub first_row: usize,
-}
-
 impl Products {
-    /// The prologue's second operand.
-    pub const OTHER: usize = 0;
-    /// The second weight of a gate.
-    pub const UP: usize = 1;
-    pub const MEMBERS: usize = 2;
-
-    /// Whether this product can be a member.
-    pub fn takes(op: &LinearOp) -> bool {
-        op.weight.raw_offset().is_none()
-            && op.options.precision == Precision::Fast
-            && op.weight.matrices() <= MAX_EXPERTS
-    }
-
-    pub fn operands(step: &Step, member: usize) -> LinearOperands<'_> {
-        LinearOperands::new(&step.inputs[Products::MEMBERS + member * LinearOperands::INPUTS..], &step.outputs[member])
-    }
-
     fn fusion(&self, step: &Step) -> Fusion {
         let other = step.inputs[Products::OTHER].as_ref().map_or(0, |other| other.get::<Buffer>().address);
         let gate = self.gate.map(|activation| {
@@ -79,7 +44,7 @@ fn unplaced(op: &LinearOp, weight: &Packed) -> Call {
 
 impl Cuda {
     /// Whether one kernel can multiply the same tokens by both weights, as a [`Gate`].
-    pub fn can_gate(&self, op: &LinearOp, weights: [&Storage; 2]) -> bool {
+    pub fn has_gate(&self, op: &LinearOp, weights: [&Storage; 2]) -> bool {
         let [gate, up] = weights.map(Storage::get::<Packed>);
         let call = unplaced(op, gate);
         let suits = |gpu| match call.groups() {

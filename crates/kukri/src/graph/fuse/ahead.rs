@@ -1,7 +1,7 @@
 //! Weights that set out before their product's turn. These passes come last, and change no step's place.
 
 use super::products::{products, products_mut};
-use crate::cuda::Products;
+use crate::fused::Products;
 use crate::graph::program::Program;
 use crate::step::{Op, Step};
 use kukri_kernels::attention::{Addresses, Call};

@@ -1,7 +1,7 @@
-//! What a GPU's products take on: their siblings, a gate, and the step that feeds them.
+//! What products take on: their siblings, a gate, and the step that feeds them.
 
 use crate::backend::Storage;
-use crate::cuda::Products;
+use crate::fused::Products;
 use crate::graph::program::Program;
 use crate::step::{Op, Step};
 use crate::{Activation, DType};
@@ -23,7 +23,7 @@ pub(super) fn products_mut(step: &mut Step) -> &mut Products {
 pub(super) fn open(program: &mut Program, at: usize) -> Option<()> {
     let step = &mut program.steps[at];
     let Op::Linear(op) = step.op else { return None };
-    step.device.as_cuda().ok().filter(|_| Products::takes(&op))?;
+    step.device.0.fuses_product(&op).then_some(())?;
     step.op = Op::Products(Products { members: vec![op], ..Products::default() });
     step.inputs.splice(..0, [const { None }; Products::MEMBERS]);
     Some(())
@@ -75,7 +75,7 @@ pub(super) fn gate(program: &mut Program, at: usize) -> Option<()> {
     let fills = op.y.dtype == DType::F32 && op.products() * op.m() * op.n() == unit.values;
     let moves = |&source: &usize| program.can_move(source, source + 1..at) && !program.is_used(y, source..source + 1);
     let can_join = is_bare && are_twins && fills && sources[0] != sources[1] && sources.iter().all(moves);
-    if !can_join || !gate.device.as_cuda().ok()?.can_gate(&op, [a.weight, b.weight]) {
+    if !can_join || !gate.device.0.can_gate(&op, [a.weight, b.weight]) {
         return None;
     }
     let mut step = Step { outputs: vec![y.clone()], ..gate.clone() };

@@ -1,23 +1,9 @@
-//! On a GPU, the norms, RoPE and cache writes of Q, K and V become one kernel.
+//! The norms, RoPE and cache writes of Q, K and V become one step.
 
-use crate::cuda::address;
 use crate::graph::program::Program;
-use crate::step::{Fused, Op, Step};
-use crate::{DeviceId, Result};
-use kukri_kernels::layer::Call;
-use kukri_kernels::layer::rotary::{self, CHAINS, Chain, Scatter};
+use crate::step::{Op, Step};
+use kukri_kernels::layer::rotary::CHAINS;
 use kukri_ops::layer::{Kind, LayerOp};
-use std::sync::Arc;
-
-/// The steps of each chain.
-struct Rotary(Vec<Vec<Step>>);
-
-impl Fused for Rotary {
-    fn run(&self, step: &Step) -> Result<()> {
-        let chains: Vec<Chain> = self.0.iter().map(chain).collect();
-        step.device.run_chains(&chains, step.operands())
-    }
-}
 
 fn is_rope(step: &Step) -> bool {
     matches!(step.op, Op::Layer(LayerOp { kind: Kind::Rope(_), .. }))
@@ -31,23 +17,7 @@ fn is_scatter(step: &Step) -> bool {
     matches!(step.op, Op::Quantize(_) | Op::Layer(LayerOp { kind: Kind::Scatter(_), .. }))
 }
 
-fn chain<'a>(steps: impl IntoIterator<Item = &'a Step>) -> Chain {
-    steps.into_iter().fold(Chain::default(), |chain, step| {
-        let at = |slot: usize| address(step.inputs.get(slot).and_then(Option::as_ref).unwrap_or(&step.outputs[0]));
-        let call = |op| Call { op, addresses: std::array::from_fn(at) };
-        match step.op {
-            Op::Layer(op) if is_norm(step) => Chain { norm: Some(call(op)), ..chain },
-            Op::Layer(op) if is_rope(step) => Chain { rope: Some(call(op)), ..chain },
-            Op::Layer(op) => Chain { scatter: Some(Scatter::Rows(call(op))), ..chain },
-            Op::Quantize(ref op) => {
-                Chain { scatter: Some(Scatter::Blocks(op.clone(), std::array::from_fn(at))), ..chain }
-            }
-            _ => unreachable!("no other step is in a chain"),
-        }
-    })
-}
-
-/// The places of the longest chain about a RoPE that the kernel takes, or of a scatter alone.
+/// The places of the longest chain about a RoPE that the backend takes, or of a scatter alone.
 fn chain_at(program: &Program, at: usize) -> Option<Vec<usize>> {
     let (steps, step) = (&program.steps, &program.steps[at]);
     (is_rope(step) || is_scatter(step)).then_some(())?;
@@ -63,7 +33,7 @@ fn chain_at(program: &Program, at: usize) -> Option<Vec<usize>> {
         |places| {
             let (last, earlier) = places.split_last().expect("it has the step itself");
             let overwrites = earlier.iter().any(|&at| program.is_used(&steps[*last].outputs[0], at..at + 1));
-            !overwrites && rotary::launch(&[chain(places.iter().map(|&at| &steps[at]))]).is_some()
+            !overwrites && step.device.0.fuses_chain(&Vec::from_iter(places.iter().map(|&at| &steps[at])))
         },
     )
 }
@@ -79,7 +49,6 @@ fn can_meet(program: &Program, chains: &[Vec<usize>]) -> bool {
 
 /// Starts with a RoPE or a scatter, and takes on those that follow before its result is used.
 pub(super) fn chains(program: &mut Program, at: usize) -> Option<()> {
-    matches!(program.steps[at].device.id(), DeviceId::Cuda(_)).then_some(())?;
     let mut chains = vec![chain_at(program, at)?];
     let last = *chains[0].last()?;
     let result = &program.steps[last].outputs[0];
@@ -105,7 +74,7 @@ pub(super) fn chains(program: &mut Program, at: usize) -> Option<()> {
         device: program.steps[at].device.clone(),
         inputs: inputs.cloned().collect(),
         outputs: chains.iter().filter_map(|chain| Some(chain.last()?.outputs[0].clone())).collect(),
-        op: Op::Fused(Arc::new(Rotary(chains))),
+        op: Op::Fused(program.steps[at].device.0.join_chains(chains)),
     };
     program.replace(places.iter().copied().max()?, step, &places);
     Some(())
