@@ -47,7 +47,7 @@ pub struct Norm {
 }
 
 impl Chain {
-    pub(super) fn joined(&self) -> Option<Joined> {
+    pub fn joined(&self) -> Option<Joined> {
         let (scatter, format) = match &self.scatter {
             None => (None, None),
             Some(Scatter::Rows(call)) => (Some(matches!(call.op.kind, Kind::Scatter(_)).then_some(*call)?), None),

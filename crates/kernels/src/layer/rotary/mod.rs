@@ -6,7 +6,7 @@
 mod chain;
 mod kernel;
 
-pub use chain::{Chain, Scatter};
+pub use chain::{Chain, Joined, Scatter};
 
 use super::operands::{self, Form, Frame, Place};
 use super::share::{PLANE, Pattern};
@@ -15,7 +15,6 @@ use crate::arguments::{Argument, arguments};
 use crate::quantize::{encode::BLOCK, levels};
 use crate::target::memory::Count;
 use crate::{Launch, Target};
-use chain::Joined;
 use cubecl::prelude::*;
 use kukri_formats::{DType, Format};
 use kukri_ops::layer::{Kind, Pairing, Ramp, Rotation, Table};
@@ -24,7 +23,7 @@ use kukri_ops::layer::{Kind, Pairing, Ramp, Rotation, Table};
 pub const CHAINS: usize = 3;
 pub(super) const THREADS: u32 = 128;
 /// The input after RoPE's own.
-const WEIGHT: usize = rope::FACTORS + 1;
+pub const WEIGHT: usize = rope::FACTORS + 1;
 /// From one block of values to the next in shared memory. Odd, so that their threads' banks differ.
 const PITCH: u32 = BLOCK as u32 + 1;
 
