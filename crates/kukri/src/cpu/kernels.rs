@@ -5,6 +5,7 @@
 use super::codes::{Codes, Grid, Integers, Levels, Trits};
 use super::decode::Panel;
 use super::exact::{self, Visitor};
+use super::int16::{self, Stretch};
 use super::layer::functions::activate;
 use super::layout::{CHUNK, Layout, groups_per_chunk};
 use super::quantize::{Quantized, Rounding, quantize};
@@ -24,6 +25,8 @@ pub struct Kernels {
     family: Arc<dyn Expand>,
     /// Dense weights have none.
     pub int8: Option<Int8>,
+    /// Whether a prompt is faster through [`int16`] than in f32, and the weights have only 16 bits.
+    pub takes_int16: bool,
 }
 
 pub struct Int8 {
@@ -39,6 +42,10 @@ pub trait Common: Send + Sync {
     fn quantize(&self, rounding: Rounding, chunks: &[&[f32; CHUNK]], out: &mut [Quantized]);
     /// See [`exact::accumulate`].
     fn accumulate(&self, chunks: &[f32], x: &[[f32; CHUNK]], sums: &mut [f32], compensations: &mut [f32]);
+    /// See [`int16::round`].
+    fn round_to_int16(&self, stretches: &[&[f32; int16::COLUMNS]], out: &mut [Stretch]);
+    /// See [`int16::accumulate`].
+    fn accumulate_int16(&self, chunks: &[f32], x: &[Stretch], sums: &mut [f32]);
     fn activate(&self, activation: Activation, values: &mut [f32]);
 }
 
@@ -53,11 +60,11 @@ trait Expand: Send + Sync {
 
 impl Kernels {
     /// They are kept, since raw blocks ask on every call and a layout takes longer to derive than a small product.
-    pub fn of<S: Simd>(simd: S, format: Format) -> Arc<Kernels> {
-        type Known = HashMap<(&'static str, Format), Arc<Kernels>>;
+    pub fn of<S: Simd>(simd: S, format: Format) -> &'static Kernels {
+        type Known = HashMap<(&'static str, Format), &'static Kernels>;
         static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(Mutex::default);
         let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
-        known.entry((S::NAME, format)).or_insert_with(|| Arc::new(select(simd, &format.description()))).clone()
+        known.entry((S::NAME, format)).or_insert_with(|| Box::leak(Box::new(select(simd, &format.description()))))
     }
 
     /// Calls `visit` on the exact weights of a few chunks at a time, from left to right.
@@ -98,6 +105,7 @@ fn select<S: Simd>(simd: S, description: &Description) -> Kernels {
             common: Box::new(simd),
             family: Arc::new(Dense(simd, dtype)),
             int8: None,
+            takes_int16: S::DOTS_HALVES && dtype != DType::F32,
         },
         (Meaning::Integer, ..) => unreachable!("no kernel reads {code:?}"),
     }
@@ -122,7 +130,7 @@ impl<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool> Family<S, C, GRO
         let family = Arc::new(Self { simd, codes, pivot });
         let int8 =
             Int8 { rounding: Rounding { groups: GROUPS, pivot: pivot + int8::bias::<S, C>() }, family: family.clone() };
-        Kernels { layout, lanes: S::LANES, common: Box::new(simd), family, int8: Some(int8) }
+        Kernels { layout, lanes: S::LANES, common: Box::new(simd), family, int8: Some(int8), takes_int16: false }
     }
 }
 
@@ -181,6 +189,14 @@ impl<S: Simd> Common for S {
 
     fn accumulate(&self, chunks: &[f32], x: &[[f32; CHUNK]], sums: &mut [f32], compensations: &mut [f32]) {
         vectorized!(*self, exact::accumulate(*self, chunks, x, sums, compensations))
+    }
+
+    fn round_to_int16(&self, stretches: &[&[f32; int16::COLUMNS]], out: &mut [Stretch]) {
+        vectorized!(*self, int16::round(stretches, out))
+    }
+
+    fn accumulate_int16(&self, chunks: &[f32], x: &[Stretch], sums: &mut [f32]) {
+        vectorized!(*self, int16::accumulate(*self, chunks, x, sums))
     }
 
     fn activate(&self, activation: Activation, values: &mut [f32]) {

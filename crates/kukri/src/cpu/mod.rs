@@ -1,19 +1,22 @@
 //! The CPU backend.
 //!
 //! `layout` and `codes` derive from a format's description where its bits go, `packed` moves them there, and `decode`
-//! reads them back for the kernels in `int8` and `exact`, which are written once over `simd`. `product` has
-//! `quantize` round the `tiles` of tokens, asks `refine` where int8 is too coarse, and deals them to `pool`.
+//! reads them back for the kernels in `int8`, `int16` and `exact`, which are written once over `simd`. `product` puts the
+//! `tiles` of `tokens` into the `form` that a kernel takes, asks `refine` where int8 is too coarse, and deals them to `pool`.
 
 mod ahead;
 mod attention;
 mod blas;
 mod ceilings;
 mod codes;
+mod deal;
 mod decode;
 mod dense;
 mod epilogue;
 mod exact;
+mod form;
 mod host;
+mod int16;
 mod int8;
 mod kernels;
 mod layer;
@@ -30,12 +33,16 @@ mod rows;
 mod scratch;
 mod simd;
 mod tiles;
+mod tokens;
 mod weights;
 
 use crate::backend::{AttentionOperands, Backend, GemmOperands, HostMemory, LinearOperands, Storage};
+use crate::fused::Products;
+use crate::step::{Fused, Step};
 use crate::{Ceilings, DeviceId, DeviceInfo, Matrix, Result};
 use kernels::Kernels;
 use kukri_ops::{AttentionOp, LinearOp, LookupOp, QuantizeOp, WeightView, blas::GemmOp, layer::LayerOp};
+use layer::chain::{Chain, Chains};
 use packed::Packed;
 use pool::Turn;
 use simd::Simd;
@@ -157,7 +164,7 @@ impl<S: Simd> Backend for Cpu<S> {
 
     fn linear(&self, op: &LinearOp, operands: &LinearOperands) -> Result<()> {
         let turn = Turn::wait();
-        product::linear(op, &self.weights(op.weight, operands.weight, &turn), operands, &turn)
+        product::linear(op, self.weights(op.weight, operands.weight, &turn), operands, &turn)
     }
 
     fn attention(&self, op: &AttentionOp, operands: &AttentionOperands) -> Result<()> {
@@ -174,6 +181,27 @@ impl<S: Simd> Backend for Cpu<S> {
 
     fn gemm(&self, op: &GemmOp, operands: &GemmOperands) -> Result<()> {
         blas::gemm(self.0, op, operands, &Turn::wait())
+    }
+
+    fn fuses_product(&self, op: &LinearOp) -> bool {
+        op.weight.raw_offset().is_none()
+    }
+
+    fn can_gate(&self, _: &LinearOp, _: [&Storage; 2]) -> bool {
+        true
+    }
+
+    fn products(&self, products: &Products, step: &Step) -> Result<()> {
+        product::fused(products, step, &Turn::wait())
+    }
+
+    fn fuses_chain(&self, steps: &[&Step]) -> bool {
+        Chain::new(steps).is_some()
+    }
+
+    fn join_chains(&self, chains: Vec<Vec<Step>>) -> Arc<dyn Fused> {
+        let chain = |steps: &Vec<Step>| Chain::new(&Vec::from_iter(steps)).expect("the graph has asked");
+        Arc::new(Chains(self.0, chains.iter().map(chain).collect()))
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -18,7 +18,7 @@ use std::{ops::Range, sync::Arc};
 
 /// A stack of matrices, each in whole panels.
 pub struct Packed {
-    pub kernels: Arc<Kernels>,
+    pub kernels: &'static Kernels,
     pub view: WeightView,
     pub words: Pages,
     /// See [`crate::Matrix::order`].
@@ -38,24 +38,24 @@ impl Packed {
         // Threads that fault in one huge page together would wait for each other.
         let task_panels = Pages::HUGE_PAGE_WORDS.div_ceil(panel_words);
         turn.for_each_of(words.chunks_mut(task_panels * panel_words).enumerate(), |(task, panels)| {
-            let mut file = file_words(&raw.kernels);
+            let mut file = file_words(raw.kernels);
             for (index, panel) in (task * task_panels..).zip(panels.chunks_mut(panel_words)) {
                 raw.pack_into(raw.matrix(index / raw.panel_count()), index % raw.panel_count(), &mut file, panel);
             }
         });
-        let (kernels, order) = (raw.kernels.clone(), order.map(Box::from));
+        let (kernels, order) = (raw.kernels, order.map(Box::from));
         let packed = Packed { kernels, view, words, order, anisotropic: Vec::new(), successor: Arc::default() };
         Ok(Packed { anisotropic: refine::anisotropy(&Weights::packed(&packed), turn)?, ..packed })
     }
 
     pub fn unpack(&self, turn: &Turn) -> Result<Vec<u8>> {
-        let (&Kernels { ref layout, lanes, .. }, row_bytes) = (&*self.kernels, self.view.row_bytes());
+        let (&Kernels { ref layout, lanes, .. }, row_bytes) = (self.kernels, self.view.row_bytes());
         let panel_words = layout.panel_words(self.view.columns());
         let mut bytes = zeroed(self.view.row_count() * row_bytes)?;
         let matrices = bytes.chunks_mut(self.view.rows().max(1) * row_bytes);
         let targets = matrices.flat_map(|matrix| matrix.chunks_mut(lanes * row_bytes));
         turn.for_each_of(targets.zip(self.words.chunks(panel_words * lanes)), |(rows, panel)| {
-            let mut file = file_words(&self.kernels);
+            let mut file = file_words(self.kernels);
             for (permutation, bytes, words) in pieces(layout, row_bytes, panel_words) {
                 permutation.unpack(lanes, &panel[words.start * lanes..words.end * lanes], &mut file);
                 for (lane, row) in rows.chunks_exact_mut(row_bytes).enumerate() {

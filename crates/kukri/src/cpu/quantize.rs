@@ -5,7 +5,7 @@ use super::simd::{CACHE_LINE, MAX_LANES, Quad, RUN_WORDS, Simd, Strip, prefetch_
 use bytemuck::{Pod, Zeroable, bytes_of, cast_slice, cast_slice_mut};
 
 /// Adding 1.5 x 2²³ leaves the nearest integer in the low bits.
-const ROUNDER: f32 = 12_582_912.0;
+pub const ROUNDER: f32 = 12_582_912.0;
 /// Chunks of a row are read far apart in time, so the processor does not see them as a stream.
 const CHUNKS_AHEAD: usize = 2;
 const WORDS: usize = size_of::<Quantized>() / size_of::<u32>();
@@ -28,7 +28,7 @@ unsafe impl Pod for Quantized {}
 unsafe impl Zeroable for Quantized {}
 
 /// What activations must know of the weights that they will meet.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Rounding {
     /// In a chunk.
     pub groups: usize,
@@ -65,15 +65,23 @@ pub fn quantize<S: Simd>(simd: S, rounding: Rounding, chunks: &[&[f32; CHUNK]], 
     }
 }
 
+/// The scale at which each lane's largest magnitude has that code.
+#[inline(always)]
+pub fn scale_for<S: Simd>(simd: S, columns: &[S::Floats], largest_code: f32) -> S::Floats {
+    // Compared as integers NaN is the largest, so it reaches the output. The floor keeps the reciprocal finite.
+    let mut largest = [simd.to_bits(simd.splat(largest_code * f32::MIN_POSITIVE)); 2];
+    for pair in columns.as_chunks::<2>().0 {
+        for (largest, &column) in largest.iter_mut().zip(pair) {
+            *largest = simd.max_ints(*largest, simd.and(simd.to_bits(column), simd.splat_int(u32::MAX >> 1)));
+        }
+    }
+    simd.div(simd.f32_bits(simd.max_ints(largest[0], largest[1])), simd.splat(largest_code))
+}
+
 /// The words of each lane's [`Quantized`]. What the rounding loses is left in `columns`.
 #[inline(always)]
 fn round<S: Simd>(simd: S, rounding: Rounding, columns: &mut [S::Floats; CHUNK], is_first: bool) -> [S::Ints; WORDS] {
-    // Compared as integers NaN is the largest, so it reaches the output. The floor keeps the reciprocal finite.
-    let mut largest = simd.to_bits(simd.splat(127.0 * f32::MIN_POSITIVE));
-    for &column in &*columns {
-        largest = simd.max_ints(largest, simd.and(simd.to_bits(column), simd.splat_int(u32::MAX >> 1)));
-    }
-    let scale = simd.div(simd.f32_bits(largest), simd.splat(127.0));
+    let scale = scale_for(simd, columns, 127.0);
     let reciprocal = simd.div(simd.splat(1.0), scale);
 
     let (mut words, zeros) = ([simd.splat_int(0); WORDS], [simd.splat(0.0); MAX_GROUPS_PER_CHUNK]);

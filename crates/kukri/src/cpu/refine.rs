@@ -26,7 +26,7 @@ const MIN_ROWS_TO_TRY: usize = 8 * SAMPLE_ROWS;
 /// The rows times tokens of a tile from which the remainders cost several times what the probes do.
 const MIN_WORK_TO_PROBE: usize = 4 * SAMPLE_ROWS * PROBES;
 /// Up to this many tokens, each is promised the bits that it has alone.
-const DRAFT: usize = 16;
+pub const DRAFT: usize = 16;
 
 /// For each matrix, whether its effective rank is too low; nothing where that cannot matter.
 pub fn anisotropy(weights: &Weights, turn: &Turn) -> Result<Vec<bool>> {
@@ -78,6 +78,11 @@ impl Sample<'_> {
         })
     }
 
+    /// Whether [`Sample::prune`] saves more than it costs.
+    pub fn is_worth_trying(&self) -> bool {
+        self.weights.view.rows() >= MIN_ROWS_TO_TRY
+    }
+
     fn has_low_rank(&self, probes: &[Quantized], crew: Crew) -> bool {
         rank::is_low(&self.multiply(probes, crew), SAFE_RANK)
     }
@@ -85,10 +90,7 @@ impl Sample<'_> {
     /// Closes a tile up over the remainders that are not needed, and returns how many limbs each token is left with.
     ///
     /// Each token is judged alone, so its result does not depend on its company.
-    pub fn prune(&self, tile: &mut [Quantized], tokens: usize, crew: Crew) -> Vec<usize> {
-        if self.weights.view.rows() < MIN_ROWS_TO_TRY {
-            return vec![LIMBS; tokens];
-        }
+    pub fn prune(&self, tile: &mut [Quantized], crew: Crew) -> Vec<usize> {
         let needed = |[result, error]: &[Vec<f32>; LIMBS]| dot(error, error) > SAFE_ERROR.powi(2) * dot(result, result);
         let results = self.multiply(tile, crew);
         let limbs: Vec<_> = results.as_chunks().0.iter().map(|token| if needed(token) { LIMBS } else { 1 }).collect();

@@ -7,11 +7,10 @@ use super::packed::{Packed, file_words};
 use super::scratch::Vectors;
 use super::simd::MAX_LANES;
 use kukri_ops::WeightView;
-use std::sync::Arc;
 
 /// A matrix is named by its place in the unit of [`WeightView::strides`].
 pub struct Weights<'a> {
-    pub kernels: Arc<Kernels>,
+    pub kernels: &'static Kernels,
     pub view: WeightView,
     source: Source<'a>,
 }
@@ -30,11 +29,11 @@ pub struct Scratch {
 
 impl<'a> Weights<'a> {
     pub fn packed(packed: &'a Packed) -> Self {
-        Weights { kernels: packed.kernels.clone(), view: packed.view, source: Source::Packed(packed) }
+        Weights { kernels: packed.kernels, view: packed.view, source: Source::Packed(packed) }
     }
 
     /// `view` is raw, and lies in `bytes`.
-    pub fn raw(kernels: Arc<Kernels>, view: WeightView, bytes: &'a [u8]) -> Self {
+    pub fn raw(kernels: &'static Kernels, view: WeightView, bytes: &'a [u8]) -> Self {
         Weights { kernels, view, source: Source::Raw(bytes) }
     }
 
@@ -83,7 +82,7 @@ impl<'a> Weights<'a> {
             Source::Packed(packed) => &packed.words[(matrix * self.panel_count() + index) * len..][..len],
             Source::Raw(_) => {
                 if scratch.panel.is_empty() {
-                    *scratch = Scratch { file: file_words(&self.kernels), panel: Vectors::zeroed(len) };
+                    *scratch = Scratch { file: file_words(self.kernels), panel: Vectors::zeroed(len) };
                 }
                 self.pack_into(matrix, index, &mut scratch.file, &mut scratch.panel);
                 &scratch.panel

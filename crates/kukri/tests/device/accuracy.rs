@@ -2,7 +2,7 @@
 
 use crate::case::{Case, FEW_AND_MANY, FORMATS, check_all, label};
 use crate::{Suite, on_cpu};
-use kukri::{DType, Format, Precision};
+use kukri::{DType, Format, Matrix, Precision};
 
 pub fn register(suite: &mut Suite) {
     for format in FORMATS {
@@ -29,6 +29,16 @@ pub fn register(suite: &mut Suite) {
     // One running f32 sum would drift past the bound here.
     let long = Case { values: |normal, _| normal.abs(), ..exact(Format::Q4_0, few).shape(64, 1 << 18) };
     suite.add("accuracy::exact_on_long_rows", move |device| long.check(device));
+
+    for format in [f16, bf16].map(Format::Dense) {
+        // Equal values give the largest sums that integers must hold, and the shape ends inside a stretch and a panel.
+        let ragged = Case::new(format, 83).dtype(f32).shape(131, 1001);
+        let cases = [ragged, Case { values: |_, _| -3.0, ..ragged }];
+        suite.add_where(on_cpu, format!("accuracy::dense_prompt::{format}"), move |device| {
+            let level = Matrix::quantize(format, 131, 1001, &[0.7; 131 * 1001])?;
+            check_all(device, cases).and(cases[1].check_with(device, &level))
+        });
+    }
 
     // A GPU would compile a kernel for each.
     suite.add_where(on_cpu, "accuracy::every_format", move |device| {

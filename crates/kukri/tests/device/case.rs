@@ -1,6 +1,7 @@
 //! One product to check against the reference, and the data that goes into it.
 
 use crate::Outcome;
+use crate::determinism::DRAFT;
 use kukri::cuda::kernels::{linear::Problem, packed::Layout};
 use kukri::formats::{Affine, Group, Int4, Int4Mode};
 use kukri::ops::reference::{Arithmetic, Inputs, Product, Reference, error_bound};
@@ -187,6 +188,10 @@ impl Case {
     /// Fails unless `y` is within this case's bound on this device.
     pub fn judge(&self, device: &Device, reference: &Reference, y: &[f32]) -> Outcome {
         let arithmetic = match device.id() {
+            // Prompts on 16-bit weights may take 16-bit integers, which keep the bound of 16-bit floats.
+            DeviceId::Cpu if self.m > DRAFT && matches!(self.format, Format::Dense(DType::F16 | DType::Bf16)) => {
+                Arithmetic::on_gpu(self.precision)
+            }
             DeviceId::Cpu if matches!(self.format, Format::Dense(_)) => Arithmetic::F32,
             DeviceId::Cpu => Arithmetic::on_cpu(self.precision),
             _ if self.problem().quantizes(&device.gpu()?) => Arithmetic::Int8,

@@ -1,13 +1,15 @@
 //! Products that a graph fuses give what the separate operations give, and a token keeps its bits in any small batch.
 
-use crate::case::{INT4, assert_same_bits, gaussian_tensor};
+use crate::anisotropy::anisotropic;
+use crate::case::{Case, INT4, assert_same_bits, gaussian_tensor};
+use crate::formats::shuffled;
 use crate::graph::{compare, weight};
 use crate::{Outcome, Suite};
 use kukri::cuda::Kernels;
 use kukri::layer::{Expression, Norm, map};
 use kukri::{DType, Device, DeviceId, Format, Graph, Indices, Linear, Matrix, Tensor, Weight, linear, moe_linear};
 
-/// Each side is within a product's bound of the truth, through up to two products. The CPU's steps are the same.
+/// Each side is within a product's bound of the truth, through up to two products.
 const BOUND: f32 = 4e-3;
 const MIXES: [(&str, [Format; 3]); 4] = [
     ("q4_k_m", [Format::Q4_K, Format::Q4_K, Format::Q6_K]),
@@ -31,6 +33,9 @@ pub fn register(suite: &mut Suite) {
             });
         }
     }
+    for m in [1, 70] {
+        suite.add_where(crate::on_cpu, format!("fusions::roundings::m{m}"), move |device| roundings(device, m));
+    }
     for m in [1, 5, 16, 200] {
         suite.add(format!("fusions::experts::m{m}"), move |device| experts(device, m));
     }
@@ -50,11 +55,21 @@ pub fn register(suite: &mut Suite) {
     }
 }
 
-/// `compare`, which on a GPU must also leave at most that many steps.
+/// `compare`, which must also leave at most that many steps. On the CPU fusion changes no bit.
 fn check(device: &Device, most_steps: usize, work: impl Fn() -> kukri::Result<Vec<Tensor>>) -> Outcome {
     let quantizes = device.gpu().is_ok_and(|gpu| gpu.kernels.may_quantize(gpu.architecture));
-    let steps = compare(device, if quantizes { 2e-2 } else { BOUND }, work)?;
-    assert!(device.id() == DeviceId::Cpu || steps <= most_steps, "{steps} steps");
+    let steps = compare(
+        device,
+        if device.id() == DeviceId::Cpu {
+            0.0
+        } else if quantizes {
+            2e-2
+        } else {
+            BOUND
+        },
+        work,
+    )?;
+    assert!(steps <= most_steps, "{steps} steps");
     Ok(())
 }
 
@@ -116,6 +131,21 @@ fn gate(device: &Device, format: Format, [m, n, k]: [usize; 3]) -> Outcome {
     let (gate, up, x) = (weight(device, format, [n, k], 0)?, Weight::new(device, &up)?, floats(device, &[m, k], 2)?);
     let steps = if device.gpu()?.architecture.major == 9 { 1 } else { 2 };
     check(device, steps, || Ok(vec![swiglu(&linear(&x, &gate)?, &linear(&x, &up)?)?]))
+}
+
+/// Weights of one format that cannot share their tokens' rounding, as siblings and as the two halves of a gate.
+fn roundings(device: &Device, m: usize) -> Outcome {
+    let case = Case::new(INT4, m).shape(2051, 256);
+    let matrices = [case.matrix()?, anisotropic(case, 1)?, shuffled(case.matrix()?)?];
+    let weights = matrices.iter().map(|matrix| Weight::new(device, matrix)).collect::<kukri::Result<Vec<_>>>()?;
+    let (x, other, scales) = (floats(device, &[m, 256], 0)?, floats(device, &[m, 256], 1)?, floats(device, &[256], 2)?);
+    let all = |x: Tensor| weights.iter().map(|weight| linear(&x, weight)).collect();
+    check(device, 1, || all(normed(&x, &scales)?))?;
+    check(device, 3, || all(swiglu(&add(&x, &other)?, &add(&x, &x)?)?))?;
+    for [gate, up] in [[0, 1], [1, 2], [2, 0]] {
+        check(device, 1, || Ok(vec![swiglu(&linear(&x, &weights[gate])?, &linear(&x, &weights[up])?)?]))?;
+    }
+    Ok(())
 }
 
 fn experts(device: &Device, m: usize) -> Outcome {

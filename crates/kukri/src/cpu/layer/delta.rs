@@ -2,6 +2,7 @@
 
 use super::Rows;
 use super::functions::{exp, join, update};
+use super::inner::dot;
 use crate::cpu::memory::zeroed;
 use crate::cpu::pool::Turn;
 use crate::cpu::simd::{Simd, vectorized};
@@ -10,7 +11,6 @@ use kukri_ops::layer::{DeltaOp, Series};
 
 /// Enough to share a token's key and query among, and few enough that a single head keeps several threads busy.
 const TASK_ROWS: usize = 32;
-const CHAINS: usize = 16;
 
 pub fn run<S: Simd>(simd: S, op: &DeltaOp, buffers: [&Storage; 8], turn: &Turn) -> Result<()> {
     let all: Vec<Series> = op.inputs.into_iter().chain(op.outputs).collect();
@@ -40,7 +40,8 @@ pub fn run<S: Simd>(simd: S, op: &DeltaOp, buffers: [&Storage; 8], turn: &Turn) 
             for (row, held) in state.chunks_mut(columns).enumerate() {
                 read(&v, row, token, &mut value);
                 let changed = &mut *held;
-                let output = vectorized!(simd, learn(changed, decays, key, query, value[0], own_rate[0])) * op.scale();
+                let output =
+                    vectorized!(simd, learn(simd, changed, decays, key, query, value[0], own_rate[0])) * op.scale();
                 // SAFETY: no other task has this row, and it has read all of the state that it writes.
                 unsafe {
                     y.0.grid.write(at(&y, row, token), 0, &[output]);
@@ -56,18 +57,9 @@ pub fn run<S: Simd>(simd: S, op: &DeltaOp, buffers: [&Storage; 8], turn: &Turn) 
 
 /// One token's change to one row, and the row's answer to the query.
 #[inline(always)]
-fn learn(held: &mut [f32], decays: &[f32], key: &[f32], query: &[f32], value: f32, rate: f32) -> f32 {
+fn learn<S: Simd>(simd: S, held: &mut [f32], decays: &[f32], key: &[f32], query: &[f32], value: f32, rate: f32) -> f32 {
     join(held, decays, |held, decay| held * decay);
-    let change = (value - dot(held, key)) * rate;
+    let change = (value - dot(simd, held, key)) * rate;
     join(held, key, |held, key| held + change * key);
-    dot(held, query)
-}
-
-#[inline(always)]
-fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_rest), (b, b_rest), mut sums) = (a.as_chunks::<CHAINS>(), b.as_chunks::<CHAINS>(), [0.0; CHAINS]);
-    for (a, b) in a.iter().zip(b) {
-        (0..CHAINS).for_each(|chain| sums[chain] += a[chain] * b[chain]);
-    }
-    sums.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
+    dot(simd, held, query)
 }

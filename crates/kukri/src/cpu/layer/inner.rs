@@ -132,6 +132,12 @@ fn measure<S: Simd>(
     total
 }
 
+/// Of values that are in the cache.
+#[inline(always)]
+pub fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> f32 {
+    products(simd, [a], b, 0)[0] as f32
+}
+
 /// Of the start of each row with a vector.
 #[inline(always)]
 fn products<S: Simd, const N: usize>(simd: S, rows: [&[f32]; N], vector: &[f32], ahead: usize) -> [f64; N] {

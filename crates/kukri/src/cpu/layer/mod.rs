@@ -1,11 +1,12 @@
 //! The layer operations. Each reads runs of a row as f32, works on them in loops that vectorize, and writes them.
 
+pub mod chain;
 pub mod delta;
 mod experts;
 pub mod functions;
 mod inner;
 mod map;
-mod reduce;
+pub mod reduce;
 mod rope;
 mod sort;
 
@@ -16,9 +17,7 @@ use kukri_ops::View2;
 use kukri_ops::layer::{AXES, INPUTS, Kind, LayerOp, Operand};
 
 pub fn run<S: Simd>(simd: S, op: &LayerOp, buffers: &[&Storage], turn: &Turn) -> Result<()> {
-    let rows = |operand, slot: usize, columns| Rows::new(operand, buffers[slot], columns, turn);
-    let inputs = std::array::from_fn(|slot| op.inputs[slot].map(|input| rows(input, slot, op.columns)));
-    let operands = Operands { op, inputs, y: rows(op.y, INPUTS, op.output_columns()) };
+    let operands = Operands::new(op, buffers, turn);
     match op.kind {
         Kind::Map(expression) => map::map(simd, &operands, &expression, turn),
         Kind::Gather(table) => map::gather(&operands, table, turn),
@@ -38,7 +37,13 @@ struct Operands<'a> {
     y: Rows<'a>,
 }
 
-impl Operands<'_> {
+impl<'a> Operands<'a> {
+    fn new(op: &'a LayerOp, buffers: &[&'a Storage], turn: &'a Turn) -> Self {
+        let rows = |operand, slot: usize, columns| Rows::new(operand, buffers[slot], columns, turn);
+        let inputs = std::array::from_fn(|slot| op.inputs[slot].map(|input| rows(input, slot, op.columns)));
+        Operands { op, inputs, y: rows(op.y, INPUTS, op.output_columns()) }
+    }
+
     /// One that every such operation has.
     fn input(&self, slot: usize) -> &Rows<'_> {
         self.inputs[slot].as_ref().expect("the op has this input")

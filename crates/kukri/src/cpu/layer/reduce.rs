@@ -14,7 +14,13 @@ const CHAINS: usize = 32;
 /// Longer sums go on in f64.
 const F32_TERMS: usize = 32 * CHAINS;
 
-pub fn reduce<S: Simd>(simd: S, operands: &Operands, reduction: Reduction, number: f32, turn: &Turn) -> Result<()> {
+pub(super) fn reduce<S: Simd>(
+    simd: S,
+    operands: &Operands,
+    reduction: Reduction,
+    number: f32,
+    turn: &Turn,
+) -> Result<()> {
     let op = operands.op;
     in_runs(turn, op.rows(), op.columns.max(1), |rows| {
         let (mut values, mut others) = (zeroed(op.columns)?, zeroed(op.columns)?);
@@ -36,15 +42,12 @@ pub fn reduce<S: Simd>(simd: S, operands: &Operands, reduction: Reduction, numbe
 
 #[inline(always)]
 fn norm(kind: NormKind, epsilon: f32, operands: &Operands, place: [usize; AXES], row: &mut [f32], others: &mut [f32]) {
-    let (count, epsilon) = (row.len() as f64, f64::from(epsilon));
     // The second round takes away what f32 missed of a mean that is large beside the spread.
     for _ in 0..if kind == NormKind::Layer { 2 } else { 0 } {
-        let mean = (sum(row, |x| x) / count) as f32;
+        let mean = (sum(row, |x| x) / row.len() as f64) as f32;
         update(row, |x| x - mean);
     }
-    let squares = sum(row, |x| x * x);
-    let size = if kind == NormKind::L2 { squares.sqrt() } else { (squares / count + epsilon).sqrt() };
-    let scale = if kind == NormKind::L2 && size < epsilon { epsilon } else { size }.recip() as f32;
+    let scale = norm_scale(kind, epsilon, row);
     update(row, |x| x * scale);
     let [_, weight, bias, _] = &operands.inputs;
     if let Some(weight) = weight {
@@ -55,6 +58,15 @@ fn norm(kind: NormKind, epsilon: f32, operands: &Operands, place: [usize; AXES],
         bias.read(place, 0, others);
         join(row, others, |x, bias| x + bias);
     }
+}
+
+/// What a norm multiplies a row by, once any mean is gone.
+#[inline(always)]
+pub fn norm_scale(kind: NormKind, epsilon: f32, row: &[f32]) -> f32 {
+    let (count, epsilon) = (row.len() as f64, f64::from(epsilon));
+    let squares = sum(row, |x| x * x);
+    let size = if kind == NormKind::L2 { squares.sqrt() } else { (squares / count + epsilon).sqrt() };
+    (if kind == NormKind::L2 && size < epsilon { epsilon } else { size }).recip() as f32
 }
 
 #[inline(always)]

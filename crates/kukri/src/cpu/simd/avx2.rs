@@ -17,6 +17,7 @@ impl Avx2 {
 impl Simd for Avx2 {
     const NAME: &'static str = "avx2";
     const LANES: usize = 8;
+    const DOTS_HALVES: bool = true;
 
     type Ints = __m256i;
     type Floats = __m256;
@@ -37,6 +38,7 @@ impl Simd for Avx2 {
 
         fn mul_halves(a: __m256i, b: __m256i) -> __m256i { _mm256_mullo_epi16(a, b) }
         fn carries(a: __m256i, b: __m256i) -> __m256i { _mm256_mulhi_epu16(a, b) }
+        fn dot_halves(a: __m256i, b: __m256i, sums: __m256i) -> __m256i { _mm256_add_epi32(sums, _mm256_madd_epi16(a, b)) }
         fn shuffle(bytes: __m256i, table: &[u8; 16]) -> __m256i {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), bytes)
         }

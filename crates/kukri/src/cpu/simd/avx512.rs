@@ -73,6 +73,7 @@ impl Simd for Avx512 {
     const LANES: usize = 32;
     const SIGNED_BYTES: bool = false;
     const CHAINS_PRODUCTS: bool = true;
+    const DOTS_HALVES: bool = true;
 
     type Ints = Ints;
     type Floats = Floats;
@@ -104,6 +105,7 @@ impl Simd for Avx512 {
 
         fn mul_halves(a: Ints, b: Ints) -> Ints { _mm512_mullo_epi16(a, b) }
         fn carries(a: Ints, b: Ints) -> Ints { _mm512_mulhi_epu16(a, b) }
+        fn dot_halves(a: Ints, b: Ints, sums: Ints) -> Ints { _mm512_dpwssd_epi32(sums, a, b) }
         fn shuffle(bytes: Ints; table: &[u8; 16]) -> Ints {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), bytes)
         }

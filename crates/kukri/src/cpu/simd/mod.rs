@@ -81,6 +81,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const SIGNED_BYTES: bool = true;
     /// Whether each step of [`Simd::dot`] waits for a multiplication, so that it needs several tokens to keep busy.
     const CHAINS_PRODUCTS: bool = false;
+    /// Whether it has [`Simd::dot_halves`], at more than half the rate of [`Simd::mul_add`].
+    const DOTS_HALVES: bool = false;
 
     type Ints: Pod;
     type Floats: Pod;
@@ -149,6 +151,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
         x: [&[Quad]; TOKENS],
         sums: &mut [Self::Ints; TOKENS],
     );
+
+    /// Adds to each lane the products of the signed halves of `a` and `b`.
+    fn dot_halves(self, _a: Self::Ints, _b: Self::Ints, _sums: Self::Ints) -> Self::Ints {
+        unreachable!("{} has no such instruction", Self::NAME)
+    }
 
     /// Loads a word of the weights, and prefetches one that lies further on.
     #[inline(always)]

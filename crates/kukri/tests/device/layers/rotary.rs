@@ -2,10 +2,10 @@
 
 use super::Layout::{self, Gaps, Odd, Plain};
 use crate::case::{assert_same_bits, gaussian};
-use crate::{Outcome, Suite, on_cuda};
+use crate::{Outcome, Suite, on_cpu, on_cuda};
 use kukri::DType::{Bf16, F16, F32};
 use kukri::layer::{Norm, Pairing, Rope, RopeOptions, Sections, Yarn, copy, scatter, scatter_blocks};
-use kukri::{Blocks, DType, Device, Format, Graph, Indices, Tensor};
+use kukri::{Blocks, DType, Device, DeviceId, Format, Graph, Indices, Tensor};
 
 #[derive(Clone, Copy)]
 struct Case {
@@ -63,10 +63,11 @@ pub fn register(suite: &mut Suite) {
         ("prompt", Case { tokens: 1700, heads: [7, 5], ..qwen }),
         ("prompt_into_blocks", Case { tokens: 1700, heads: [5, 5], caches: [Format::Q8_0; 2], steps: 3, ..llama }),
     ];
+    let fuses = |target: &str| on_cuda(target) || on_cpu(target);
     for (name, case) in cases {
-        suite.add_where(on_cuda, format!("layers::rotary::{name}"), move |gpu| check(gpu, case));
+        suite.add_where(fuses, format!("layers::rotary::{name}"), move |gpu| check(gpu, case));
     }
-    suite.add_where(on_cuda, "layers::rotary::nothing_moves_past_a_write", nothing_moves_past_a_write);
+    suite.add_where(fuses, "layers::rotary::nothing_moves_past_a_write", nothing_moves_past_a_write);
 }
 
 enum Cache {
@@ -130,7 +131,10 @@ fn check(gpu: &Device, case: Case) -> Outcome {
     let caches = || Outcome::Ok([Cache::new(gpu, case.caches[0], case)?, Cache::new(gpu, case.caches[1], case)?]);
     let (fused, apart) = (caches()?, caches()?);
     let (graph, queries) = Graph::record(gpu, || layer(&fused))?;
-    assert_eq!(graph.step_count(), case.steps);
+    // The CPU keeps apart the steps that round to 16 bits in between.
+    if dtype == F32 || gpu.id() != DeviceId::Cpu {
+        assert_eq!(graph.step_count(), case.steps);
+    }
     graph.run()?;
     assert_same_bits(&queries.to_f32()?, &layer(&apart)?.to_f32()?, "the queries");
     for (name, (fused, apart)) in ["the keys", "the values"].into_iter().zip(fused.iter().zip(&apart)) {
