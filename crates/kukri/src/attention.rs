@@ -4,7 +4,7 @@ mod plain;
 
 use crate::backend::{AttentionOperands, Storage};
 use crate::step::Op;
-use crate::{Alibi, Blocks, DType, Device, Error, Format, Indices, Result, Tensor};
+use crate::{Alibi, Blocks, DType, Device, Error, Format, Indices, Precision, Result, Tensor};
 use kukri_ops::{AttentionOp, AttentionOptions, AttentionViews, WeightView};
 
 /// `softmax(q kᵀ / √size) v` for `q` of `[heads, queries, size]`, and `k` and `v` of `[KV heads, keys, size]`.
@@ -134,6 +134,14 @@ impl<'a> Attention<'a> {
     /// The type of the tensor that [`Attention::apply`] returns, in place of the type of `q`.
     pub fn output_dtype(self, dtype: DType) -> Self {
         Attention { output_dtype: Some(dtype), ..self }
+    }
+
+    /// The output type that is fastest for a product of that precision to read next, and cannot overflow.
+    pub fn dtype_for_product(&self, precision: Precision) -> DType {
+        // A mean of f16 values is within f16's range, and CUDA's tensor cores take it with no staging.
+        let has_halves = self.v.rows("v").is_ok_and(|rows| rows.format() == Format::Dense(DType::F16));
+        let is_taken = precision == Precision::Fast && self.v.place().0.as_cuda().is_ok();
+        if has_halves && is_taken { DType::F16 } else { DType::F32 }
     }
 
     /// Queues attention on the device of `q`. Its output has the shape of `q`, with the values' head size.

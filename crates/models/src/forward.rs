@@ -1,10 +1,10 @@
 //! The model itself, in plain operations on f32. `Graph` fuses them.
 
+use crate::Model;
 use crate::cache::LayerCache;
 use crate::model::{Layer, Projection};
-use crate::{Model, Options};
 use kukri::layer::{Expression, Norm, Rope, gather, map, mix, route};
-use kukri::{Attention, DType, DeviceId, Format, Indices, Linear, Precision, Result, Tensor};
+use kukri::{Attention, DType, Indices, Linear, Result, Tensor};
 
 /// Where a step's tokens are in their sequence.
 pub struct Places {
@@ -73,12 +73,14 @@ impl Model {
     /// For the queries of the step's last tokens, as `[tokens, heads * size]`.
     fn attend(&self, queries: &Tensor, places: &Places, cache: &LayerCache, window: Option<usize>) -> Result<Tensor> {
         let (tokens, width) = (queries.shape()[0], self.config.heads * self.config.head_size);
-        let attended = Tensor::unwritten(&self.device, queries.shape(), self.attended_type())?;
+        let attention = Attention::new(&cache.keys, &cache.values);
+        let is_plain = matches!(places.sight, Sight::Numbers(_));
+        let dtype = if is_plain { DType::F32 } else { attention.dtype_for_product(self.options.precision) };
+        let attended = Tensor::unwritten(&self.device, queries.shape(), dtype)?;
         let (q, y) = (queries.transpose(0, 1)?, attended.transpose(0, 1)?);
         match &places.sight {
             Sight::Length(length, likely) => {
-                let attention =
-                    Attention::new(&cache.keys, &cache.values).causal().key_lengths(length).likely_keys(*likely);
+                let attention = attention.causal().key_lengths(length).likely_keys(*likely);
                 window.into_iter().fold(attention, Attention::window).apply_into(&q, &y)?;
             }
             Sight::Numbers(numbers) => {
@@ -89,13 +91,6 @@ impl Model {
             }
         }
         attended.as_strided(&[tokens, width], &[width, 1], 0)
-    }
-
-    /// A mean of f16 values is within f16's range, and a GPU's tensor cores take it with no staging.
-    fn attended_type(&self) -> DType {
-        let Options { values, precision, flash_attention, .. } = self.options;
-        let is_fast = flash_attention && precision == Precision::Fast && self.device.id() != DeviceId::Cpu;
-        if is_fast && values == Format::Dense(DType::F16) { DType::F16 } else { DType::F32 }
     }
 
     /// With the residual added.
