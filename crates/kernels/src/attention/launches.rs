@@ -72,13 +72,26 @@ impl Call {
 
     /// The scratch that [`Call::launches`] needs. What it holds beforehand does not matter.
     pub fn scratch_bytes(&self, plan: &Plan) -> usize {
-        let Summaries { rows, .. } = self.summaries(plan, 0);
-        (rows.address + self.op.batch as u64 * rows.entry_stride) as usize
+        self.partial_bytes(plan) + self.summary_bytes(plan)
+    }
+
+    /// What [`Call::survey`] writes.
+    pub fn summary_bytes(&self, plan: &Plan) -> usize {
+        self.op.batch * self.summaries(plan, 0).rows.entry_stride as usize
+    }
+
+    /// The scratch that [`Call::after_survey`] needs.
+    pub fn partial_bytes(&self, plan: &Plan) -> usize {
+        self.op.batch * self.partials(plan, 0).entry_stride as usize
     }
 
     /// Those of [`Call::launches`], in order.
     pub fn kernels(&self, plan: &Plan) -> impl Iterator<Item = crate::Kernel> + use<> {
-        self.steps(plan).map(crate::Kernel::Attention)
+        self.survey_kernel(plan).into_iter().chain(self.steps(plan)).map(crate::Kernel::Attention)
+    }
+
+    fn survey_kernel(&self, plan: &Plan) -> Option<Kernel> {
+        self.problem.variant.mask.map(|mask| Kernel::Survey(mask.dtype, plan.tile.keys()))
     }
 
     fn steps(&self, plan: &Plan) -> impl Iterator<Item = Kernel> + use<> {
@@ -89,25 +102,36 @@ impl Call {
             Tile::Warps(tile) => Kernel::Warps(tile, own),
             Tile::Hopper(tile) => Kernel::Hopper(tile, own),
         };
-        let survey = variant.mask.map(|mask| Kernel::Survey(mask.dtype, plan.tile.keys()));
         let combine = variant
             .y
             .filter(|_| !is_merged)
             .map(|y| Kernel::Combine(Combine::new(y, plan.splits, self.problem.rows())));
-        [survey, Some(main), combine].into_iter().flatten()
+        [main].into_iter().chain(combine)
     }
 
     pub fn launches(&self, plan: &Plan, scratch: u64) -> impl Iterator<Item = Launch> {
-        let (problem, summaries) = (&self.problem, self.summaries(plan, scratch));
-        let arguments = self.arguments(plan, scratch, &summaries);
+        let summaries = scratch + self.partial_bytes(plan) as u64;
+        self.survey(plan, summaries).into_iter().chain(self.after_survey(plan, scratch, summaries))
+    }
+
+    /// If there is a mask, the launch that sums it up at that address. Calls that have the same can share its result.
+    pub fn survey(&self, plan: &Plan, summaries: u64) -> Option<Launch> {
+        let (kernel, summaries) =
+            (crate::Kernel::Attention(self.survey_kernel(plan)?), self.summaries(plan, summaries));
+        let [q, k, v, y, sinks] = Default::default();
+        let arguments = Arguments { q, k, v, y, sinks, ..self.arguments(plan, 0, &summaries) };
+        let rows = arguments.batch * self.surveyed_heads() * arguments.row_tiles;
+        Some(Launch::new(kernel, rows * summaries.count.div_ceil(survey::THREADS / 32), 0, &arguments))
+    }
+
+    /// The other launches.
+    pub fn after_survey(&self, plan: &Plan, scratch: u64, summaries: u64) -> impl Iterator<Item = Launch> {
+        let (problem, arguments) = (&self.problem, self.arguments(plan, scratch, &self.summaries(plan, summaries)));
         self.steps(plan).map(move |kernel| {
             let launch =
                 |blocks, shared_bytes| Launch::new(crate::Kernel::Attention(kernel), blocks, shared_bytes, &arguments);
             match kernel {
-                Kernel::Survey(..) => {
-                    let rows = arguments.batch * self.surveyed_heads() * arguments.row_tiles;
-                    launch(rows * summaries.count.div_ceil(survey::THREADS / 32), 0)
-                }
+                Kernel::Survey(..) => unreachable!("it is no step"),
                 Kernel::Warps(tile, variant) => {
                     launch(arguments.items, tile.shared_bytes(variant).max(plan.reserved_bytes))
                 }
@@ -156,15 +180,14 @@ impl Call {
         if self.op.mask.is_some_and(|mask| mask.strides[1] > 0) { self.op.kv_heads as u32 } else { 1 }
     }
 
-    /// They follow the partial results.
-    fn summaries(&self, plan: &Plan, scratch: u64) -> Summaries {
+    fn summaries(&self, plan: &Plan, address: u64) -> Summaries {
         let (keys, heads, batch) = (plan.tile.keys(), u64::from(self.surveyed_heads()), self.op.batch as u64);
         let (tiles, row_tiles) = ((self.op.keys as u32).div_ceil(keys), u64::from(self.problem.row_tiles(plan.tile)));
         let step = if self.op.mask.is_some() { summary_bytes(keys).into() } else { 0 };
         let most = u64::from(plan.summary_bytes) / (batch * heads * row_tiles * step).max(1);
         let span = tiles.div_ceil(most.max(1) as u32).next_power_of_two();
         let count = tiles.div_ceil(span);
-        let (address, row_stride) = (scratch + batch * self.partials(plan, 0).entry_stride, step * u64::from(count));
+        let row_stride = step * u64::from(count);
         let head_bytes = row_stride * row_tiles;
         let (entry_stride, head_stride) = (head_bytes * heads, if heads > 1 { head_bytes } else { 0 });
         Summaries {

@@ -29,10 +29,22 @@ impl Cuda {
     /// # Safety
     /// `call` describes `operands`, and `plan` has one of its problem's tiles.
     unsafe fn attend_as_planned(&self, call: &Call, plan: &Plan, operands: &AttentionOperands) -> Result<()> {
-        let used = operands.inputs().into_iter().flatten().chain([operands.y]);
-        let launches = |scratch| call.launches(plan, scratch).map(|launch| (launch, [0; 0]));
+        // SAFETY: the caller's promise.
+        let shared = self.surveys.as_ref().map(|surveys| unsafe { surveys.summaries(self, call, plan, operands) });
+        let shared = shared.transpose()?.flatten();
+        let used = operands.inputs().into_iter().flatten().chain([operands.y]).chain(&shared);
+        let (kernels, alone) = (call.kernels(plan), |launch| (launch, [0; 0]));
         // SAFETY: the views lie within their buffers.
-        unsafe { self.launch_all(call.kernels(plan), used, call.scratch_bytes(plan), launches) }
+        unsafe {
+            match shared.as_ref().map(super::address) {
+                Some(summaries) => self.launch_all(kernels, used, call.partial_bytes(plan), |scratch| {
+                    call.after_survey(plan, scratch, summaries).map(alone)
+                }),
+                None => {
+                    self.launch_all(kernels, used, call.scratch_bytes(plan), |at| call.launches(plan, at).map(alone))
+                }
+            }
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use super::memory::Buffer;
 use super::pinned::Pinned;
 use super::planner::Planner;
 use super::queue::Queue;
+use super::surveys::Surveys;
 use super::weights::Packed;
 use crate::backend::{AttentionOperands, Backend, GemmOperands, HostMemory, LinearOperands, Storage, median};
 use crate::cpu::zeroed;
@@ -35,6 +36,8 @@ pub(crate) struct Cuda {
     pub kernels: Kernels,
     /// While tuning, what plans in place of the GPU's own planner.
     pub(super) trial: Option<Arc<Planner>>,
+    /// While a graph's steps are captured.
+    pub(super) surveys: Option<Arc<Surveys>>,
 }
 
 pub(super) fn call(op: &LinearOp, operands: &LinearOperands) -> Call {
@@ -154,7 +157,7 @@ impl Backend for Cuda {
     }
 
     fn overwrite(&self, storage: &Storage, offset: usize, bytes: &[u8]) -> Result<()> {
-        Ok(storage.get::<Buffer>().write_in_order(offset, bytes, self.queue.immediate("copying to the GPU")?)?)
+        self.send(storage.get(), offset, bytes)
     }
 
     fn pack_blocks(&self, blocks: &Storage, view: &WeightView) -> Result<Storage> {

@@ -8,14 +8,15 @@ use crate::{DeviceId, Result};
 use cudarc::driver::{result, sys};
 use rayon::prelude::*;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 /// A long copy to the GPU goes in pieces of this size, which cores fill a task at a time.
 const PIECE_BYTES: usize = 4 << 20;
 const TASK_BYTES: usize = 256 << 10;
 /// The largest copy to the GPU that the host does not wait for, and the most of them in a row.
-const QUEUED_BYTES: usize = 64 << 10;
-const QUEUED_WRITES: usize = 16;
+pub(super) const QUEUED_BYTES: usize = 64 << 10;
+const QUEUED_WRITES: usize = 256;
 
 /// Pairs of such pieces. Pinning is slow, so they are kept for the next copy.
 static SPARE: Mutex<Vec<Pinned>> = Mutex::new(Vec::new());
@@ -29,25 +30,36 @@ pub(super) struct Stream {
     parked: Mutex<Vec<u64>>,
     /// What copies that nobody has waited for may still be reading.
     sources: Mutex<Vec<Vec<u8>>>,
+    has_replay: AtomicBool,
 }
 
 impl Stream {
     pub fn new(context: &'static Context) -> Result<Stream, Error> {
         let _bound = context.bind()?;
         let raw = result::stream::create(result::stream::StreamKind::NonBlocking).during("creating a stream")?;
-        let (parked, sources) = Default::default();
-        Ok(Stream { context, raw: Handle(raw), owned: true, allocator: None, parked, sources })
+        let (parked, sources, has_replay) = Default::default();
+        Ok(Stream { context, raw: Handle(raw), owned: true, allocator: None, parked, sources, has_replay })
     }
 
     /// # Safety
     /// `raw` is a stream of this context that outlives the result.
     pub unsafe fn borrowed(context: &'static Context, raw: sys::CUstream) -> Stream {
-        let (parked, sources) = Default::default();
-        Stream { context, raw: Handle(raw), owned: false, allocator: None, parked, sources }
+        let (parked, sources, has_replay) = Default::default();
+        Stream { context, raw: Handle(raw), owned: false, allocator: None, parked, sources, has_replay }
+    }
+
+    pub fn note_replay(&self) {
+        self.has_replay.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether it is Kukri's own, and has been given a recording since the host last waited for it.
+    pub fn is_replaying(&self) -> bool {
+        self.owned && self.has_replay.load(Ordering::Relaxed)
     }
 
     pub fn synchronize(&self) -> Result<(), Error> {
         let _bound = self.context.bind()?;
+        self.has_replay.store(false, Ordering::Relaxed);
         let _read_by_then = std::mem::take(&mut *self.sources.lock().unwrap());
         // SAFETY: the stream is alive.
         unsafe { sys::cuStreamSynchronize(self.raw.0) }.during("running on the GPU")

@@ -11,6 +11,7 @@ mod eager;
 mod error;
 mod event;
 mod graph;
+mod inbox;
 mod int8;
 mod launch;
 mod layer;
@@ -24,6 +25,7 @@ mod prepared;
 mod products;
 mod quantize;
 mod queue;
+mod surveys;
 mod weights;
 
 pub use allocator::{Allocation, Allocator};
@@ -66,7 +68,7 @@ pub(crate) fn open(index: usize) -> Result<Device> {
         Entry::Occupied(known) => known.get().clone(),
         Entry::Vacant(new) => new.insert(Queue::new(Stream::new(Box::leak(Box::new(Context::open(index)?)))?)).clone(),
     };
-    Ok(Device(Arc::new(Cuda { queue, dependent: true, kernels: Kernels::Auto, trial: None })))
+    Ok(Device(Arc::new(Cuda { queue, dependent: true, kernels: Kernels::Auto, trial: None, surveys: None })))
 }
 
 impl Cuda {

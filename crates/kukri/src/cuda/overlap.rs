@@ -49,7 +49,7 @@ impl Cuda {
         let (aside, _bound) = (Stream::new(self.context())?, self.context().bind()?);
         let mark = Mark::new()?;
         self.queue.record(&mut || {
-            before.iter().try_for_each(|step| self.run_on(&self.queue, step))?;
+            self.run_in_order(before)?;
             for (part, view) in parts.iter().zip(views) {
                 self.run_on(&self.queue, part)?;
                 let copy = rows_copy(address(&part.outputs[0]), address(host), view);

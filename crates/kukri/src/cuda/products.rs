@@ -80,7 +80,9 @@ impl Cuda {
             true => bundle.joint_launches(&plans, scratch),
             false => bundle.launches(&plans, scratch),
         };
-        let (kernels, used) = (launches(0).into_iter().map(|it| it.kernel), step.operands().chain(&products.ahead));
+        // Listing the kernels costs as much as launching them, and a graph's rehearsal has compiled them all.
+        let kernels = self.queue.rehearses.then(|| launches(0)).into_iter().flatten().map(|it| it.kernel);
+        let used = step.operands().chain(&products.ahead);
         let launches = |scratch| launches(scratch).into_iter().map(|launch| (launch, [0; 0]));
         // SAFETY: the views lie within their buffers, each plan is the planner's own, and none takes buffers.
         unsafe { self.launch_all(kernels, used, bundle.scratch_bytes(&plans), launches) }

@@ -2,6 +2,7 @@
 
 use super::context::Handle;
 use super::error::{During, Error, query};
+use super::inbox::Inbox;
 use super::memory::{Buffer, Stream};
 use crate::Result;
 use crate::backend::Storage;
@@ -14,8 +15,9 @@ use std::time::Duration;
 pub(super) struct Queue {
     pub stream: Arc<Stream>,
     state: Mutex<State>,
+    pub inbox: Mutex<Inbox>,
     /// Whether it drops all work, so that an operation only plans and compiles.
-    rehearses: bool,
+    pub rehearses: bool,
 }
 
 #[derive(Default)]
@@ -34,11 +36,16 @@ struct Recorder {
 
 impl Queue {
     pub fn new(stream: Stream) -> Arc<Queue> {
-        Arc::new(Queue { stream: Arc::new(stream), state: Mutex::default(), rehearses: false })
+        Arc::new(Queue { stream: Arc::new(stream), state: Mutex::default(), inbox: Mutex::default(), rehearses: false })
     }
 
     pub fn rehearsal(&self) -> Arc<Queue> {
-        Arc::new(Queue { stream: self.stream.clone(), state: Mutex::default(), rehearses: true })
+        Arc::new(Queue {
+            stream: self.stream.clone(),
+            state: Mutex::default(),
+            inbox: Mutex::default(),
+            rehearses: true,
+        })
     }
 
     /// Calls `work` with the stream to launch on and the address of `scratch_bytes` that are its alone.
@@ -144,6 +151,7 @@ impl Recording {
         let _bound = stream.context.bind()?;
         // A graph takes one launch at a time, and may not come between a product and its staging.
         let _turn = self.queue.state.lock().unwrap();
+        stream.note_replay();
         // SAFETY: all that the graph touches is alive, and is released in this stream's order.
         Ok(unsafe { sys::cuGraphLaunch(self.executable.0, stream.raw.0) }.during("replaying a recording")?)
     }

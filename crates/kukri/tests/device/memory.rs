@@ -1,9 +1,9 @@
 //! Bytes that the caller lays out, and graphs that share a workspace.
 
-use crate::case::{assert_refused, assert_same_bits, gaussian};
+use crate::case::{assert_refused, assert_same_bits, gaussian, gaussian_tensor};
 use crate::{Outcome, Suite};
-use kukri::layer::{Expression, Norm, map, map_into};
-use kukri::{DType, Device, Format, Graph, Matrix, Memory, Tensor, Weight, Workspace, linear};
+use kukri::layer::{Expression, Norm, copy, map, map_into};
+use kukri::{Attention, DType, Device, Format, Graph, Matrix, Memory, Tensor, Weight, Workspace, linear};
 
 pub fn register(suite: &mut Suite) {
     suite.add("memory::parts_are_written_apart", parts);
@@ -12,6 +12,8 @@ pub fn register(suite: &mut Suite) {
     }
     suite.add("memory::a_graph_keeps_the_order_of_parts_that_meet", order);
     suite.add("memory::graphs_share_a_workspace", workspace);
+    suite.add("memory::long_writes_follow_running_graphs", writes_between_runs);
+    suite.add("memory::a_graph_sees_each_change_of_a_mask", masks);
     suite.add("memory::refusals", refusals);
 }
 
@@ -29,6 +31,59 @@ fn parts(device: &Device) -> Outcome {
     memory.part(0..2)?.copy_from(&other)?;
     device.event()?.synchronize()?;
     assert_eq!(bytes(&memory)?, [3, 7, 7, 1, 2, 3, 7, 7, 1, 2]);
+    Ok(())
+}
+
+/// Each run adds what was written before it, though the host never waits, and overwrites its own copy at once.
+fn writes_between_runs(device: &Device) -> Outcome {
+    const LEN: usize = 40_000;
+    let memory = Memory::unwritten(device, LEN * size_of::<f32>())?;
+    let (x, total) = (memory.tensor(DType::F32, &[LEN], &[1])?, Tensor::zeros(device, &[LEN], DType::F32)?);
+    let [a, b] = Expression::inputs();
+    let (graph, ()) = Graph::record(device, || map_into(a * 2.0 + b, &[&total, &x], &total))?;
+    let (mut values, mut expected) = (vec![0f32; LEN], vec![0f32; LEN]);
+    for run in 0..11 {
+        // Later writes start earlier, so that they outgrow what served the first ones.
+        let start = if run % 5 == 0 { 0 } else { LEN / 2 - 1000 * run };
+        values[start..].iter_mut().zip(run..).for_each(|(value, at)| *value = (at % 7) as f32);
+        memory.part(start * size_of::<f32>()..memory.len())?.write(bytemuck::cast_slice(&values[start..]))?;
+        graph.run()?;
+        expected.iter_mut().zip(&values).for_each(|(total, value)| *total = *total * 2.0 + value);
+    }
+    assert_same_bits(&total.to_f32()?, &expected, "the total");
+    Ok(())
+}
+
+/// A GPU sums a mask up once for several layers. Here it changes between them, and between runs.
+fn masks(device: &Device) -> Outcome {
+    const KEYS: usize = 200;
+    let (q, cache) =
+        (gaussian_tensor(device, &[2, 3, 64], DType::F32, 0)?, gaussian_tensor(device, &[1, KEYS, 64], DType::F16, 1)?);
+    let showing = |keys: std::ops::Range<usize>| {
+        let values = Vec::from_iter((0..KEYS).map(|key| if keys.contains(&key) { 0.0 } else { f32::NEG_INFINITY }));
+        Tensor::from_f32(device, &values, &[1, KEYS], DType::F16)
+    };
+    let (first, second, mask) = (showing(0..40)?, showing(130..200)?, showing(0..0)?);
+    let attend = |mask: &Tensor| Attention::new(&cache, &cache).mask(mask).apply(&q);
+    let work = || {
+        copy(&first, &mask)?;
+        let mut outputs = vec![attend(&mask)?, attend(&second)?, attend(&mask)?];
+        copy(&second, &mask)?;
+        outputs.push(attend(&mask)?);
+        // These two take turns in one buffer.
+        for source in [&first, &second] {
+            outputs.push(attend(&kukri::layer::cast(source, DType::F16)?)?);
+        }
+        Ok(outputs)
+    };
+    let (graph, outputs) = Graph::record(device, work)?;
+    for keys in [0..40, 70..100] {
+        copy(&showing(keys)?, &first)?;
+        graph.run()?;
+        for (actual, expected) in outputs.iter().zip(work()?) {
+            assert_same_bits(&actual.to_f32()?, &expected.to_f32()?, "attention");
+        }
+    }
     Ok(())
 }
 
