@@ -113,7 +113,8 @@ pub struct Backend {
     pub compute: extern "C" fn(&Backend, &Graph) -> Status,
     pub record: extern "C" fn(&Backend, &Event),
     pub wait: extern "C" fn(&Backend, &Event),
-    pub optimize: Unused<1>,
+    /// Later releases pass one more argument.
+    pub announce: extern "C" fn(&Backend, &Graph),
     pub device: *const Device,
     pub context: *const c_void,
 }

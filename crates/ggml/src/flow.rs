@@ -38,7 +38,7 @@ impl<'a> Slice<'a> {
 
     /// The same for two graphs that do the same to the same memory.
     pub fn key(self) -> blake3::Hash {
-        let mut key = Vec::with_capacity(48 * self.0.node_count as usize);
+        let mut key = Vec::with_capacity(Node::KEY_WORDS * self.0.node_count as usize);
         for node in self.nodes() {
             key.extend([node.0.flags as usize, self.uses(node).unwrap_or(usize::MAX)]);
             if node.has_work() {

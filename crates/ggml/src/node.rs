@@ -12,6 +12,9 @@ use std::sync::OnceLock;
 pub struct Node<'a>(pub &'a abi::Tensor);
 
 impl<'a> Node<'a> {
+    /// About as many as [`Node::describe`] adds.
+    pub const KEY_WORDS: usize = 48;
+
     /// # Safety
     /// The pointer is null, or a tensor that lives for `'a`.
     pub unsafe fn at(tensor: *const abi::Tensor) -> Option<Node<'a>> {

@@ -5,7 +5,8 @@ use crate::flow::{Flow, Slice};
 use crate::host::{self, Level, lock};
 use crate::node::{Node, overlap};
 use crate::store::Store;
-use crate::translate::{self, Translation};
+use crate::translate::{self, Constants, Translation};
+use foldhash::fast::RandomState;
 use kukri::{Device, DeviceId, Error, Graph, Result, Weight, Workspace};
 use std::collections::HashMap;
 use std::ops::Range;
@@ -23,7 +24,8 @@ pub struct Plans {
     workspace: Mutex<Arc<Workspace>>,
     /// On the CPU a graph runs step by step, and another must not use the workspace meanwhile.
     turn: Mutex<()>,
-    answers: Mutex<HashMap<blake3::Hash, bool>>,
+    constants: Constants,
+    answers: Mutex<HashMap<Vec<usize>, bool, RandomState>>,
 }
 
 struct Plan {
@@ -37,8 +39,15 @@ struct Plan {
 
 impl Plans {
     pub fn new(device: &Device) -> Plans {
-        let (kept, turn, answers) = Default::default();
-        Plans { device: device.clone(), kept, workspace: Mutex::new(Arc::new(Workspace::new(device))), turn, answers }
+        let (kept, turn, constants, answers) = Default::default();
+        Plans {
+            device: device.clone(),
+            kept,
+            workspace: Mutex::new(Arc::new(Workspace::new(device))),
+            turn,
+            constants,
+            answers,
+        }
     }
 
     /// Whether a node translates. ggml asks of every node in every graph that it builds, so the answers are kept.
@@ -46,9 +55,9 @@ impl Plans {
         if !node.has_work() {
             return true;
         }
-        let mut key = vec![usize::from(node.is_cache())];
+        let mut key = Vec::with_capacity(Node::KEY_WORDS);
+        key.push(usize::from(node.is_cache()));
         node.describe(&mut key, |operand| usize::from(operand.root() == node.root()));
-        let key = blake3::hash(bytemuck::cast_slice(&key));
         if let Some(&answer) = lock(&self.answers).get(&key) {
             return answer;
         }
@@ -69,7 +78,7 @@ impl Plans {
         let slice = Slice(graph);
         if slice.is_watched() {
             let flow = Flow::new(slice);
-            return Translation::run(&self.device, &flow, &prepare(&flow)?.0);
+            return Translation::run(&self.device, &self.constants, &flow, &prepare(&flow)?.0);
         }
         let graph = match self.find(graph.uid, |plan| graph.uid != 0 && plan.uid == graph.uid) {
             Some(known) => known,
@@ -104,7 +113,7 @@ impl Plans {
         let (weights, addresses) = prepare(&flow)?;
         let record = || {
             let workspace = lock(&self.workspace).clone();
-            Graph::record_in(&workspace, || Translation::run(&self.device, &flow, &weights))
+            Graph::record_in(&workspace, || Translation::run(&self.device, &self.constants, &flow, &weights))
         };
         let (graph, ()) = record().or_else(|error| match error {
             Error::OutOfMemory { .. } => {

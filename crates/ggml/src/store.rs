@@ -59,10 +59,10 @@ impl Store {
     /// The bytes to set aside for a tensor: for what may be a weight, enough to pack it where it lies.
     pub fn room(card: &Card, node: Node) -> usize {
         let is_weight = if node.is_quantized() { !node.is_cache() } else { node.name().ends_with(".weight") };
-        let packed = node.format().and_then(|format| card.device.packing_room(format, &node.shape()));
+        let packed = || card.device.packing_room(node.format().ok()?, &node.shape()).ok();
         // Padding a vector, or a convolution's short rows, would multiply its size.
         let is_modest = |&room: &usize| node.0.lens[1] > 1 && room <= 2 * node.bytes() + (64 << 10);
-        packed.ok().filter(|_| is_weight && node.is_leaf()).filter(is_modest).unwrap_or(node.bytes())
+        (is_weight && node.is_leaf()).then(packed).flatten().filter(is_modest).unwrap_or(node.bytes())
     }
 
     /// Notes that ggml has given a tensor its [`Store::room`].

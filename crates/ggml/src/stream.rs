@@ -16,10 +16,13 @@ struct Stream {
     arriving: Mutex<Option<usize>>,
     /// Whether it has queued a graph or a copy since the last wait. Writes need none, and ggml asks before each input.
     is_busy: AtomicBool,
+    /// Whether ggml's scheduler has built a graph, and is about to send its inputs.
+    is_expecting: AtomicBool,
 }
 
 pub extern "C" fn new(device: &abi::Device, _: *const c_char) -> Box<abi::Backend> {
-    let stream = Stream { card: Card::of(device.context), arriving: Mutex::default(), is_busy: false.into() };
+    let (arriving, is_busy, is_expecting) = Default::default();
+    let stream = Stream { card: Card::of(device.context), arriving, is_busy, is_expecting };
     Box::new(abi::Backend {
         guid: b"Kukri's backend.",
         name,
@@ -33,7 +36,7 @@ pub extern "C" fn new(device: &abi::Device, _: *const c_char) -> Box<abi::Backen
         compute,
         record,
         wait,
-        optimize: [0],
+        announce,
         device,
         context: Box::into_raw(Box::new(stream)).cast(),
     })
@@ -79,15 +82,23 @@ extern "C" fn copy(_: &abi::Backend, backend: &abi::Backend, from: &abi::Tensor,
     is_queued
 }
 
+/// ggml offers each new graph for reordering.
+extern "C" fn announce(backend: &abi::Backend, _: &abi::Graph) {
+    stream(backend).is_expecting.store(true, Ordering::Relaxed);
+}
+
+/// Ahead of a new graph the scheduler waits only to keep its inputs from those of the last, which the queue does anyway.
+/// So a prompt's next batch is sent and recorded while the one before runs.
 extern "C" fn synchronize(backend: &abi::Backend) {
-    let Stream { card, is_busy, .. } = stream(backend);
-    if is_busy.swap(false, Ordering::Relaxed) {
+    let Stream { card, is_busy, is_expecting, .. } = stream(backend);
+    if !is_expecting.load(Ordering::Relaxed) && is_busy.swap(false, Ordering::Relaxed) {
         card.attempt(|| card.device.synchronize());
     }
 }
 
 extern "C" fn compute(backend: &abi::Backend, graph: &abi::Graph) -> abi::Status {
-    let Stream { card, arriving, is_busy } = stream(backend);
+    let Stream { card, arriving, is_busy, is_expecting } = stream(backend);
+    is_expecting.store(false, Ordering::Relaxed);
     is_busy.store(true, Ordering::Relaxed);
     *lock(arriving) = None;
     if card.has_failed() {

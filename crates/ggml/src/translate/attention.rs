@@ -5,7 +5,7 @@ use super::operands::{reshaped, tiled};
 use super::products::precision;
 use crate::node::{Node, declined};
 use kukri::layer::{Pairing, Rope, RopeOptions, Sections, Softmax, Yarn, copy};
-use kukri::{Alibi, Attention, DType, DeviceId, Precision, Result, Tensor};
+use kukri::{Alibi, Attention, DType, Result, Tensor};
 
 // RoPE's modes.
 const ADJACENT: i32 = 0;
@@ -15,28 +15,29 @@ const INTERLEAVED_SECTIONS: i32 = 40;
 
 impl<'a> Translation<'a> {
     pub(super) fn attention(&self, node: Node<'a>) -> Result<()> {
-        self.attention_into(node, &self.tensor(node)?)
+        self.attention_into(node, |_| self.tensor(node))
     }
 
-    /// A mean of f16 values is within f16's range, and a GPU's next product takes it with no staging.
-    pub(super) fn attention_in_halves(&self, steps: &[Node<'a>]) -> Result<usize> {
+    /// An output that only a product reads has the type that suits it.
+    pub(super) fn attention_for_product(&self, steps: &[Node<'a>]) -> Result<usize> {
         let &[node, product, ..] = steps else { return Ok(0) };
         let is_idiom = [node.op(), product.op()] == ["FLASH_ATTN_EXT", "MUL_MAT"]
-            && self.device.id() != DeviceId::Cpu
-            && node.source(2).type_name() == "f16"
             && product.source(1).is_all_of(node)
-            && precision(product) == Precision::Fast
             && self.is_read(node, 1);
         if !is_idiom {
             return Ok(0);
         }
-        let (y, x) = (Tensor::unwritten(self.device, &node.shape(), DType::F16)?, product.source(1));
-        self.moved_views.borrow_mut().insert(x, reshaped(&y, &x.shape())?);
-        self.attention_into(node, &y).map(|()| 1)
+        let output = |attention: &Attention| {
+            let (dtype, x) = (attention.dtype_for_product(precision(product)), product.source(1));
+            let y = Tensor::unwritten(self.device, &node.shape(), dtype)?;
+            self.moved_views.borrow_mut().insert(x, reshaped(&y, &x.shape())?);
+            Ok(y)
+        };
+        self.attention_into(node, output).map(|()| 1)
     }
 
     /// Its last two parameters ask for sums in f32, which they always are, and bound the keys that a query sees.
-    fn attention_into(&self, node: Node<'a>, y: &Tensor) -> Result<()> {
+    fn attention_into(&self, node: Node<'a>, output: impl FnOnce(&Attention) -> Result<Tensor>) -> Result<()> {
         let (q, k, v) =
             (self.tensor(node.source(0))?, self.blocks(node.source(1), 4)?, self.blocks(node.source(2), 4)?);
         let (mask, sinks) = (self.mask(node, 3)?, self.optional(node, 4, 1)?);
@@ -44,7 +45,7 @@ impl<'a> Translation<'a> {
         let attention = Attention::new(&k, &v).scale(node.float(0));
         let attention = sinks.iter().fold(mask.iter().fold(attention, Attention::mask), Attention::sinks);
         let attention = max_bias.map(Alibi::Mask).into_iter().fold(attention, Attention::alibi);
-        soft_cap.into_iter().fold(attention, Attention::soft_cap).apply_into(&q, &y.transpose(1, 2)?)
+        soft_cap.into_iter().fold(attention, Attention::soft_cap).apply_into(&q, &output(&attention)?.transpose(1, 2)?)
     }
 
     pub(super) fn softmax(&self, node: Node<'a>) -> Result<()> {

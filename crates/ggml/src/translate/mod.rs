@@ -15,16 +15,23 @@ use crate::flow::Flow;
 use crate::node::{Node, require};
 use kukri::{Device, Indices, Memory, Result, Tensor, Weight};
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::Mutex;
+
+/// Tensors of one value, by its bits. Making one waits for the device, which recording otherwise need not.
+pub type Constants = Mutex<HashMap<u32, Tensor>>;
 
 pub struct Translation<'a> {
     device: &'a Device,
+    constants: &'a Constants,
     /// `None` while a node is tried out, when its tensors have no memory yet.
     flow: Option<&'a Flow<'a>>,
     weights: &'a HashMap<Node<'a>, Weight>,
     temporaries: RefCell<HashMap<Node<'a>, Memory>>,
     /// The ids of experts, where they are not a view of a whole sorted row.
     choices: RefCell<HashMap<Node<'a>, Indices>>,
+    /// The temporaries whose memory is another tensor's.
+    guests: RefCell<HashSet<Node<'a>>>,
     /// The views of temporaries that have another layout or type than ggml's.
     moved_views: RefCell<HashMap<Node<'a>, Tensor>>,
 }
@@ -37,7 +44,9 @@ impl<'a> Translation<'a> {
         Self::router,
         Self::mixture,
         Self::biased_experts,
-        Self::attention_in_halves,
+        Self::attention_for_product,
+        Self::only_row,
+        Self::twin_norms,
         Self::affine_norm,
         Self::joined_tokens,
         Self::activated_convolution,
@@ -46,9 +55,15 @@ impl<'a> Translation<'a> {
     ];
 
     /// Makes the calls for a graph, with `weights` for the leaves that are packed.
-    pub fn run(device: &'a Device, flow: &'a Flow<'a>, weights: &'a HashMap<Node<'a>, Weight>) -> Result<()> {
-        let (temporaries, choices, moved_views) = Default::default();
-        let translation = Translation { device, flow: Some(flow), weights, temporaries, choices, moved_views };
+    pub fn run(
+        device: &'a Device,
+        constants: &'a Constants,
+        flow: &'a Flow<'a>,
+        weights: &'a HashMap<Node<'a>, Weight>,
+    ) -> Result<()> {
+        let (temporaries, choices, guests, moved_views) = Default::default();
+        let translation =
+            Translation { device, constants, flow: Some(flow), weights, temporaries, choices, guests, moved_views };
         let mut steps = &flow.steps[..];
         while let Some(&step) = steps.first() {
             let mut taken = Self::IDIOMS.iter().map(|idiom| idiom(&translation, steps));
@@ -61,8 +76,9 @@ impl<'a> Translation<'a> {
 
     /// Makes the calls for one node, on tensors of its shapes.
     pub fn try_out(device: &Device, node: Node) -> Result<()> {
-        let (weights, temporaries, choices, moved_views) = Default::default();
-        Translation { device, flow: None, weights: &weights, temporaries, choices, moved_views }.node(node)
+        let (constants, weights, temporaries, choices, guests, moved_views) = Default::default();
+        let (constants, weights) = (&constants, &weights);
+        Translation { device, constants, flow: None, weights, temporaries, choices, guests, moved_views }.node(node)
     }
 
     fn node(&self, node: Node<'a>) -> Result<()> {

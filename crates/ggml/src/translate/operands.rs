@@ -1,6 +1,7 @@
 //! A node's memory as a tensor, ids or blocks.
 
 use super::Translation;
+use crate::host::lock;
 use crate::node::{Node, declined, require};
 use crate::store::Store;
 use kukri::layer::copy;
@@ -29,8 +30,15 @@ impl<'a> Translation<'a> {
         }
     }
 
-    fn is_temporary(&self, node: Node<'a>) -> bool {
+    pub(super) fn is_temporary(&self, node: Node<'a>) -> bool {
         self.flow.is_none_or(|flow| flow.reads(node).is_some())
+    }
+
+    pub(super) fn constant(&self, value: f32) -> Result<Tensor> {
+        Ok(match lock(self.constants).entry(value.to_bits()) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => new.insert(Tensor::from_f32(self.device, &[value], &[1], DType::F32)?).clone(),
+        })
     }
 
     /// With all four axes.
