@@ -17,7 +17,7 @@ MODELS = {
     "gpt-oss": ("gpt-oss-20b", "q8_0"),
     "qwen3.5": ("qwen3.5-9b", "q4_k_m"),
 }
-REPETITIONS = {"decode": 2, "prompt": 3, "verify": 15, "slots": 15}
+REPETITIONS = {"decode": 2, "prompt": 3, "fresh": 3, "verify": 15, "slots": 15}
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ def basics(model: str, decode: tuple[float, float], prompt: tuple[float, float])
 ROWS = [
     *basics("8b", (1.5, 2), (2.7, 3.5)),
     Row("8b", "prompt", 4096, 0, 2048, 2.7, 3.5),
+    *(Row("8b", "fresh", tokens) for tokens in (64, 4096)),
     Row("8b", "verify", 1, 1024),
     *(Row("8b", "verify", tokens, 1024, 512, 2.2, 3) for tokens in (4, 8, 16, 64, 256)),
     *(Row("8b", "slots", slots, 256, 512, 2.2, 3) for slots in (8, 32)),

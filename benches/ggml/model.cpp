@@ -3,7 +3,7 @@
 //
 // A test is KIND,TOKENS,DEPTH,MICRO_BATCH,CUBLAS,REPETITIONS, and prints its median milliseconds.
 // The kinds are prompt, decode, verify and slots, which gives a token to each of TOKENS sequences.
-// A last ",q8_0" quantizes the cache.
+// The kind fresh is a prompt in a new context, which has no graph yet. A last ",q8_0" quantizes the cache.
 // The one test "first,TEXT" prints the token after TEXT. GGML_BACKEND_PATH replaces ggml's CUDA.
 #include "host.h"
 #include "llama.h"
@@ -132,8 +132,27 @@ class Sequence {
     }
 };
 
+static double median(std::vector<double> times) {
+    std::sort(times.begin(), times.end());
+    return (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
+}
+
+static double fresh_ms(llama_model *model, const Test &test) {
+    std::vector<double> times;
+    for (int run = -1; run < test.repetitions; run++) {
+        Sequence sequence(model, test);
+        std::vector<llama_token> tokens = sequence.draw(test.tokens);
+        const int64_t start = ggml_time_us();
+        sequence.append(tokens.data(), test.tokens, false);
+        if (run >= 0) times.push_back((ggml_time_us() - start) / 1e3);
+        sequence.likeliest();
+    }
+    return median(times);
+}
+
 static double median_ms(llama_model *model, const Test &test) {
     force_cublas = test.cublas;
+    if (test.kind == "fresh") return fresh_ms(model, test);
     Sequence sequence(model, test);
     const bool has_slots = test.kind == "slots";
     for (int slot = 0; slot < (has_slots ? test.tokens : 1) && test.depth > 0; slot++)
@@ -149,8 +168,7 @@ static double median_ms(llama_model *model, const Test &test) {
         if (run >= 0) times.push_back((ggml_time_us() - start) / 1e3);
     }
     sequence.likeliest();
-    std::sort(times.begin(), times.end());
-    return (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
+    return median(times);
 }
 
 static llama_token first_token(llama_model *model, const std::string &text) {
