@@ -15,16 +15,22 @@ pub struct Scalars {
     addresses: Vec<u64>,
 }
 
+impl Default for Scalars {
+    fn default() -> Scalars {
+        Scalars { floats: Vec::with_capacity(16), words: Vec::with_capacity(128), addresses: Vec::with_capacity(64) }
+    }
+}
+
 impl Scalars {
-    /// As CubeCL lays them out: type after type in its order of types, each padded to eight bytes, and `spare` zeros.
     pub fn of(arguments: &[impl Argument], spare: usize) -> Vec<u64> {
-        let mut scalars = Scalars {
-            floats: Vec::with_capacity(16),
-            words: Vec::with_capacity(128),
-            addresses: Vec::with_capacity(64),
-        };
+        let mut scalars = Scalars::default();
         arguments.iter().for_each(|argument| argument.push(&mut scalars));
-        let lists = [f32::as_bytes(&scalars.floats), u32::as_bytes(&scalars.words), u64::as_bytes(&scalars.addresses)];
+        scalars.laid_out(spare)
+    }
+
+    /// As CubeCL lays them out: type after type in its order of types, each padded to eight bytes, and `spare` zeros.
+    pub fn laid_out(&self, spare: usize) -> Vec<u64> {
+        let lists = [f32::as_bytes(&self.floats), u32::as_bytes(&self.words), u64::as_bytes(&self.addresses)];
         let mut laid_out = vec![0; lists.iter().map(|list| list.len().div_ceil(8)).sum::<usize>() + spare];
         let (bytes, mut start) = (bytemuck::cast_slice_mut::<u64, u8>(&mut laid_out), 0);
         for list in lists {

@@ -3,9 +3,10 @@
 use crate::arguments::Argument;
 use crate::linear::grouped::route;
 use crate::linear::{Product, StageArguments, exact, stage};
-use crate::{Architecture, Kernel, Shape, Target, ceilings};
+use crate::{Architecture, Kernel, Launch, Shape, Target, ceilings, portable};
 use cubecl::ir::{DeviceIdentity, DeviceProperties, HardwareProperties, MemoryDeviceProperties, features::Features};
 use cubecl::prelude::*;
+use cubecl::server::{Handle, KernelArguments, MetadataBindingInfo};
 use cubecl_cpp::shared::{CompilationOptions, CppCompiler, CppSupportedFeatures};
 use cubecl_cpp::target::{Cuda, Metal};
 use cubecl_runtime::compiler::Compiler;
@@ -19,9 +20,8 @@ pub fn slice<T: CubePrimitive>(builder: &mut KernelBuilder) -> NativeExpand<[T]>
     <[T] as LaunchArg>::expand(&BufferCompilationArg { inplace: None }, builder)
 }
 
-/// With no `architecture` it is portable.
-pub fn define(kernel: &Kernel, architecture: Option<Architecture>) -> KernelDefinition {
-    let target = if architecture.is_some() { Target::Cuda } else { Target::Portable };
+/// CUDA has an `architecture`.
+pub fn define(kernel: &Kernel, target: Target, architecture: Option<Architecture>) -> KernelDefinition {
     let shape = kernel.shape();
     let index = if target == Target::Cuda { AddressType::U64 } else { AddressType::U32 };
     let mut settings = KernelSettings::new(*CubeDim::new_1d(shape.threads), ExecutionMode::Unchecked, index);
@@ -31,7 +31,12 @@ pub fn define(kernel: &Kernel, architecture: Option<Architecture>) -> KernelDefi
     let mut builder = KernelBuilder::new(settings.kernel_name(shape.name));
     builder.device_properties(&properties(architecture));
     let b = &mut builder;
+    if target != Target::Cuda {
+        let (last_row, _padding) = <(f32, f32)>::declare(b);
+        end_spare_blocks::expand(&b.scope, last_row);
+    }
     match *kernel {
+        Kernel::Portable(kernel) => kernel.define(b, target),
         Kernel::Packed(kernel) => kernel.define(b, target),
         Kernel::Raw(kernel) => kernel.define(b),
         Kernel::Quantize(kernel) => kernel.define(b, target),
@@ -67,6 +72,14 @@ pub fn define(kernel: &Kernel, architecture: Option<Architecture>) -> KernelDefi
     builder.build()
 }
 
+/// The last row of a portable grid may have too many.
+#[cube]
+fn end_spare_blocks(last_row: f32) {
+    if CUBE_POS_Y + 1 == CUBE_COUNT_Y && CUBE_POS_X >= u32::cast_from(last_row) {
+        terminate!();
+    }
+}
+
 pub fn cuda_source(definition: KernelDefinition, shape: Shape) -> String {
     let supports_features = CppSupportedFeatures { grid_constants: true, clusters: true, ..Default::default() };
     let options = CompilationOptions { supports_features, ..Default::default() };
@@ -99,9 +112,10 @@ fn renumbered(source: &str) -> String {
     text
 }
 
-pub fn metal_source(definition: KernelDefinition) -> String {
+pub fn metal_source(definition: KernelDefinition) -> (String, usize) {
     let options = CompilationOptions::default();
-    CppCompiler::<Metal>::default().compile(definition, &options).expect("every portable kernel lowers").source
+    let kernel = CppCompiler::<Metal>::default().compile(definition, &options).expect("every portable kernel lowers");
+    (kernel.source, kernel.shared_memory_size)
 }
 
 /// CubeCL wants a device's description. These kernels ask it only whether there are clusters; see [`crate::ptx`].
@@ -132,42 +146,40 @@ fn properties(architecture: Option<Architecture>) -> DeviceProperties {
 }
 
 /// A portable kernel, as CubeCL's own runtimes take it.
-#[cfg(feature = "vulkan")]
-mod runtime {
-    use crate::{Kernel, Launch};
-    use cubecl::prelude::*;
-    use cubecl::server::{Handle, KernelArguments, MetadataBindingInfo};
+struct Portable(Kernel, portable::Gpu);
 
-    struct Portable(Kernel);
-
-    impl KernelMetadata for Portable {
-        fn id(&self) -> KernelId {
-            let threads = *CubeDim::new_1d(self.0.shape().threads);
-            KernelId::new::<Self>().cube_dim(threads).mode(ExecutionMode::Unchecked).info(self.0)
-        }
-
-        fn address_type(&self) -> ElemType {
-            AddressType::U32.unsigned_type()
-        }
+impl KernelMetadata for Portable {
+    fn id(&self) -> KernelId {
+        let threads = *CubeDim::new_1d(self.0.shape().threads);
+        KernelId::new::<Self>().cube_dim(threads).mode(ExecutionMode::Unchecked).info((self.0, self.1))
     }
 
-    impl CubeKernel for Portable {
-        fn define(&self) -> KernelDefinition {
-            super::define(&self.0, None)
-        }
+    fn address_type(&self) -> ElemType {
+        AddressType::U32.unsigned_type()
     }
+}
 
-    impl Launch {
-        /// Queues a portable kernel on one of CubeCL's runtimes.
-        ///
-        /// # Safety
-        /// `buffers` are the ones that the launch's constructor names, each large enough.
-        pub unsafe fn run_on(&self, client: &Client, buffers: &[&Handle]) {
-            assert!(self.kernel.is_portable(), "{:?} runs on CUDA only", self.kernel);
-            let info = MetadataBindingInfo { data: self.scalars.clone(), dynamic_metadata_offset: self.scalars.len() };
-            let bindings = buffers.iter().map(|&handle| handle.clone().binding()).collect();
-            let arguments = KernelArguments::new().with_buffers(bindings).with_info(info);
-            client.launch(Box::new(Portable(self.kernel)), CubeCount::new_1d(self.blocks), arguments);
-        }
+impl CubeKernel for Portable {
+    fn define(&self) -> KernelDefinition {
+        tracing::debug!(target: "kukri", "compiling {:?}", self.0);
+        define(&self.0, Target::Portable(self.1), None)
+    }
+}
+
+impl Launch {
+    /// Queues a portable kernel on one of CubeCL's runtimes.
+    ///
+    /// # Safety
+    /// `buffers` are the ones that the launch's constructor names, each large enough.
+    pub unsafe fn run_on(&self, client: &Client, gpu: portable::Gpu, buffers: &[Handle]) {
+        assert!(self.kernel.is_portable(), "{:?} runs on CUDA only", self.kernel);
+        let (width, height) = (self.blocks.min(portable::GRID_SIDE), self.blocks.div_ceil(portable::GRID_SIDE));
+        // Floats lie first among the scalars, so two more move none of the others out of line.
+        let last_row = (self.blocks - height.saturating_sub(1) * width) as f32;
+        let data = [&[u64::from(last_row.to_bits())], &self.scalars[..]].concat();
+        let info = MetadataBindingInfo { dynamic_metadata_offset: data.len(), data };
+        let bindings = buffers.iter().map(|handle| handle.clone().binding()).collect();
+        let arguments = KernelArguments::new().with_buffers(bindings).with_info(info);
+        client.launch(Box::new(Portable(self.kernel, gpu)), CubeCount::new_2d(width, height), arguments);
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::arguments::{Argument, Scalars};
 use crate::linear::{ExactKernel, PipelinedKernel, Routing, Staging, multistage, raw};
-use crate::{Architecture, attention, ceilings, compile, layer, packed, quantize};
+use crate::{Architecture, Target, attention, ceilings, compile, layer, packed, portable, quantize};
 
 /// All that a kernel's source depends on. Sizes and addresses are arguments, and not part of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,6 +17,7 @@ pub enum Kernel {
     Pipelined(PipelinedKernel),
     Multistage(multistage::Kernel),
     Exact(ExactKernel),
+    Portable(portable::Kernel),
     ReadCeiling,
     MultiplyCeiling,
     F32Ceiling,
@@ -58,6 +59,7 @@ impl Kernel {
             Kernel::Route(kernel) => kernel.shape(),
             Kernel::Pipelined(kernel) => kernel.shape(),
             Kernel::Multistage(kernel) => kernel.shape(),
+            Kernel::Portable(kernel) => kernel.shape(),
             Kernel::Exact(_) => ExactKernel::shape(),
             Kernel::ReadCeiling => Shape::new("kukri_read_ceiling", ceilings::THREADS, 1),
             Kernel::MultiplyCeiling => Shape::new("kukri_multiply_ceiling", ceilings::THREADS, 1),
@@ -65,22 +67,19 @@ impl Kernel {
         }
     }
 
-    /// Whether the kernel also builds for [`crate::Target::Portable`].
+    /// Whether the kernel builds for [`crate::Target::Portable`].
     pub fn is_portable(&self) -> bool {
-        match self {
-            Kernel::Layer(kernel) => kernel.is_portable(),
-            _ => matches!(self, Kernel::Packed(_) | Kernel::Quantize(_)),
-        }
+        matches!(self, Kernel::Packed(_) | Kernel::Quantize(_) | Kernel::Layer(_) | Kernel::Portable(_))
     }
 
     /// CUDA C++ that needs no header.
     pub fn cuda_source(&self, architecture: Architecture) -> String {
-        compile::cuda_source(compile::define(self, Some(architecture)), self.shape())
+        compile::cuda_source(compile::define(self, Target::Cuda, Some(architecture)), self.shape())
     }
 
-    /// Metal Shading Language, if the kernel is portable.
-    pub fn metal_source(&self) -> Option<String> {
-        self.is_portable().then(|| compile::metal_source(compile::define(self, None)))
+    /// Metal Shading Language and its bytes of threadgroup memory, if the kernel is portable.
+    pub fn metal_source(&self, gpu: portable::Gpu) -> Option<(String, usize)> {
+        self.is_portable().then(|| compile::metal_source(compile::define(self, Target::Portable(gpu), None)))
     }
 }
 

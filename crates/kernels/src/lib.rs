@@ -13,6 +13,7 @@ mod kernel;
 pub mod layer;
 pub mod linear;
 pub mod packed;
+pub mod portable;
 mod ptx;
 pub mod quantize;
 mod target;

@@ -1,9 +1,10 @@
 //! The few operations of the portable kernels that have a faster form on CUDA.
 
+pub mod halves;
 pub mod math;
 pub mod memory;
 
-use crate::ptx;
+use crate::{portable, ptx};
 use cubecl::prelude::*;
 use kukri_formats::DType;
 
@@ -12,8 +13,26 @@ use kukri_formats::DType;
 pub enum Target {
     /// Inline PTX, and 64-bit indices.
     Cuda,
-    /// What every CubeCL backend has: 32-bit integers and floats.
-    Portable,
+    /// 32-bit integers and floats, narrower stores, and what else that GPU has.
+    Portable(portable::Gpu),
+}
+
+impl Target {
+    /// The threads, up to 32, that are sure to share a plane.
+    pub fn plane(self) -> u32 {
+        if let Target::Portable(gpu) = self { gpu.least_plane.min(32) } else { 32 }
+    }
+
+    /// Whether planes are runs of 32 threads, and no others.
+    pub fn has_warps(self) -> bool {
+        if let Target::Portable(gpu) = self { (gpu.least_plane, gpu.widest_plane) == (32, 32) } else { true }
+    }
+}
+
+/// The block's number in its launch. A portable grid has rows, since its sides are short.
+#[cube]
+pub fn block_index(#[comptime] target: Target) -> u32 {
+    if comptime![target == Target::Cuda] { CUBE_POS_X } else { CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X }
 }
 
 /// The float whose bits are the low end of `bits`, exactly. Higher bits are ignored.
@@ -82,9 +101,14 @@ pub fn shuffle_xor(word: u32, #[comptime] mask: u32, #[comptime] target: Target)
     if comptime![target == Target::Cuda] { ptx::layer::shuffle_xor(word, mask) } else { plane_shuffle_xor(word, mask) }
 }
 
+/// The word of lane `from` of each run of `width` lanes, which is at most [`Target::plane`].
 #[cube]
-pub fn plane_greatest(word: u32, #[comptime] target: Target) -> u32 {
-    if comptime![target == Target::Cuda] { ptx::warp_max(word) } else { plane_max(word) }
+pub fn shuffle(word: u32, from: u32, #[comptime] width: u32, #[comptime] target: Target) -> u32 {
+    if comptime![target == Target::Cuda] {
+        ptx::shuffle(word, from, width)
+    } else {
+        plane_shuffle(word, (UNIT_POS_PLANE & comptime![!(width - 1)]) | from)
+    }
 }
 
 /// Each of the low four nibbles of `selectors` picks one of the eight bytes, or zero if its top bit is set.

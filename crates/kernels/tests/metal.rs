@@ -2,6 +2,7 @@
 
 use kukri_formats::{DType, Format};
 use kukri_kernels::packed::{self, Layout, Lookup};
+use kukri_kernels::portable::Gpu;
 use kukri_kernels::{Architecture, Kernel, layer, quantize};
 use kukri_ops::layer::{DeltaOp, DeltaViews, Expression, LayerOp, NormKind, Order, Pairing, RopeOptions, Router};
 use kukri_ops::{Result, View};
@@ -47,7 +48,7 @@ fn layer_kernels() -> Result<Vec<Kernel>> {
 #[test]
 fn portable_kernels_emit_metal_with_no_ptx() {
     for kernel in Format::variety().flat_map(portable_kernels).chain(layer_kernels().unwrap()) {
-        let source = kernel.metal_source().expect("the kernel is portable");
+        let (source, _) = kernel.metal_source(Gpu::APPLE).expect("the kernel is portable");
         let entry = format!("void {}", kernel.shape().name);
         assert!(source.contains("[[kernel]]") && source.contains(&entry), "{kernel:?} has no entry:\n{source}");
         assert!(!has_ptx(&source), "{kernel:?} holds PTX:\n{source}");
@@ -61,7 +62,7 @@ fn the_same_kernel_holds_ptx_on_cuda() {
 
 #[test]
 fn a_cuda_kernel_has_no_metal_source() {
-    assert_eq!(Kernel::MultiplyCeiling.metal_source(), None);
+    assert_eq!(Kernel::MultiplyCeiling.metal_source(Gpu::APPLE), None);
 }
 
 fn has_ptx(source: &str) -> bool {

@@ -74,6 +74,10 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn info(&self) -> Result<DeviceInfo>;
     fn free_memory(&self) -> Result<u64>;
 
+    /// The most bytes in one buffer.
+    fn buffer_limit(&self) -> usize {
+        usize::MAX
+    }
     /// A buffer whose contents the caller will overwrite.
     fn allocate(&self, bytes: usize) -> Result<Storage>;
     /// Fills a buffer with zeros.

@@ -1,15 +1,17 @@
 //! A place where tensors live and products run.
 
 use crate::backend::{Backend, Storage};
-use crate::{Error, Result, cpu, cuda};
+use crate::{Error, Result, cpu, cuda, portable};
 use std::{fmt, ops::Range, str::FromStr, sync::Arc, time::Duration};
 
-/// The name of a device: `cpu`, or `cuda:0`, which may be written `cuda`.
+/// The name of a device: `cpu`, `metal`, `cuda:0` or `vulkan:0`. An index of 0 may be left out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DeviceId {
     Cpu,
     Cuda(usize),
+    Metal,
+    Vulkan(usize),
 }
 
 /// What a device is and what it can run.
@@ -20,7 +22,7 @@ pub struct DeviceInfo {
     pub name: String,
     /// CUDA's major and minor version of the architecture.
     pub compute_capability: Option<(u32, u32)>,
-    /// Multiprocessors on a GPU, threads on the CPU.
+    /// Multiprocessors on CUDA, threads on the CPU. Metal and Vulkan do not say, and have zero.
     pub processors: usize,
     pub memory_bytes: u64,
     /// The last-level cache, which a benchmark's weights must overflow to be cold.
@@ -68,17 +70,27 @@ impl Device {
         match id {
             DeviceId::Cpu => Ok(Device::cpu()),
             DeviceId::Cuda(index) => Device::cuda(index),
+            DeviceId::Metal | DeviceId::Vulkan(_) => portable::open(id),
         }
     }
 
-    /// Every device of this machine: the GPUs, then the CPU. A broken driver is an error.
+    /// Every device of this machine: the GPUs, then the CPU, and last any software rasterizer.
+    ///
+    /// A GPU that has both CUDA and Vulkan is there twice. A broken CUDA driver is an error.
     pub fn list() -> Result<Vec<DeviceId>> {
-        Ok((0..cuda::device_count()?).map(DeviceId::Cuda).chain([DeviceId::Cpu]).collect())
+        let gpus = (0..cuda::device_count()?).map(DeviceId::Cuda).chain(portable::list(false));
+        Ok(gpus.chain([DeviceId::Cpu]).chain(portable::list(true)).collect())
+    }
+
+    /// Each GPU once: CUDA's, or where there are none, those of Metal and Vulkan.
+    pub fn gpus() -> Result<Vec<DeviceId>> {
+        let count = cuda::device_count()?;
+        Ok(if count > 0 { (0..count).map(DeviceId::Cuda).collect() } else { portable::list(false) })
     }
 
     /// The first GPU, or the CPU where there is none. A GPU that cannot be used is an error.
     pub fn best() -> Result<Device> {
-        Device::open(Device::list()?[0])
+        Device::open(Device::gpus()?.first().copied().unwrap_or(DeviceId::Cpu))
     }
 
     pub fn id(&self) -> DeviceId {
@@ -92,6 +104,11 @@ impl Device {
     /// The bytes that could be allocated now; zero where the system does not say.
     pub fn free_memory(&self) -> Result<u64> {
         self.0.free_memory()
+    }
+
+    /// The most bytes that one tensor or weight may have. Only Metal and Vulkan have a limit.
+    pub fn buffer_limit(&self) -> usize {
+        self.0.buffer_limit()
     }
 
     /// Refuses an operand that is on another device.
@@ -113,7 +130,7 @@ impl Device {
 
     /// Runs `work` `samples` times back to back and returns the device's time for each.
     ///
-    /// On CUDA it is captured once and replayed as a graph, so it may queue products but not move data.
+    /// On a GPU it is captured once and replayed as a graph, so it may queue products but not move data.
     pub fn time(&self, samples: usize, mut work: impl FnMut() -> Result<()>) -> Result<Vec<Duration>> {
         self.immediate("timing")?.time(samples, &mut work)
     }
@@ -140,6 +157,8 @@ impl fmt::Display for DeviceId {
         match self {
             DeviceId::Cpu => f.pad("cpu"),
             DeviceId::Cuda(index) => f.pad(&format!("cuda:{index}")),
+            DeviceId::Metal => f.pad("metal"),
+            DeviceId::Vulkan(index) => f.pad(&format!("vulkan:{index}")),
         }
     }
 }
@@ -148,10 +167,13 @@ impl FromStr for DeviceId {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<DeviceId> {
-        match text.to_ascii_lowercase().as_str() {
-            "cpu" => Some(DeviceId::Cpu),
-            "cuda" => Some(DeviceId::Cuda(0)),
-            other => other.strip_prefix("cuda:").and_then(|index| index.parse().ok()).map(DeviceId::Cuda),
+        let lower = text.to_ascii_lowercase();
+        match lower.split_once(':').unwrap_or((&lower, "0")) {
+            _ if lower == "cpu" => Some(DeviceId::Cpu),
+            _ if lower == "metal" => Some(DeviceId::Metal),
+            ("cuda", index) => index.parse().ok().map(DeviceId::Cuda),
+            ("vulkan", index) => index.parse().ok().map(DeviceId::Vulkan),
+            _ => None,
         }
         .ok_or_else(|| Error::UnknownDevice(text.to_owned()))
     }

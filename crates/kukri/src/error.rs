@@ -14,7 +14,9 @@ pub enum Error {
     Operand(#[from] kukri_ops::Error),
     #[error(transparent)]
     Cuda(#[from] crate::cuda::Error),
-    #[error("unknown device {0:?}: use cpu, cuda or cuda:INDEX")]
+    #[error(transparent)]
+    Portable(#[from] crate::portable::Error),
+    #[error("unknown device {0:?}: use cpu, cuda, cuda:INDEX, metal, vulkan or vulkan:INDEX")]
     UnknownDevice(String),
     #[error("{operand} is on {actual} but another operand is on {expected}: create them on the same device")]
     WrongDevice { operand: &'static str, actual: DeviceId, expected: DeviceId },

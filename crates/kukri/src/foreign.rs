@@ -12,7 +12,7 @@ impl Device {
         Ok(unsafe {
             match self.id() {
                 DeviceId::Cpu => Storage::new(cpu::Buffer::foreign(address as usize, bytes)),
-                DeviceId::Cuda(_) => self.as_cuda()?.borrow(address, bytes),
+                _ => self.as_cuda()?.borrow(address, bytes),
             }
         })
     }

@@ -1,4 +1,4 @@
-//! Quantized matrix products for LLM inference, on CUDA and the CPU.
+//! Quantized matrix products for LLM inference, on CUDA, Metal, Vulkan and the CPU.
 //!
 //! ```
 //! use kukri::{DType, Device, Format, Matrix, Tensor, Weight, linear};
@@ -29,6 +29,7 @@ mod indices;
 pub mod layer;
 mod linear;
 mod memory;
+pub mod portable;
 mod rank;
 mod step;
 mod storage;

@@ -1,10 +1,12 @@
 //! Combines a word from each lane of a group, in a fixed order, and gives every lane the same bits.
 
 use super::share::PLANE;
-use crate::target::{Target, plane_greatest, shuffle_xor};
+use crate::ptx::warp_max;
+use crate::target::{Target, shuffle_xor};
 use cubecl::prelude::*;
 
-/// The shared memory of one call.
+const MOST_THREADS: u32 = 1024;
+/// The shared memory of one call on CUDA.
 pub const SHARED_BYTES: u32 = 4 * PLANE;
 /// Up to this many planes, reading all their results is quicker than shuffling them.
 const READ_PLANES: u32 = 8;
@@ -26,24 +28,35 @@ impl Combine {
 /// Every thread of the block must call it. In a loop, a barrier must come between its rounds; another call has one.
 #[cube]
 pub fn across(word: u32, #[comptime] how: Combine, #[comptime] lanes: u32, #[comptime] target: Target) -> u32 {
-    let mut total = within_plane(word, how, comptime![lanes.min(PLANE)], target);
-    if comptime![lanes > PLANE] {
-        let planes = comptime![lanes / PLANE];
-        let mut results = Shared::<[u32]>::new_aligned_slice(PLANE as usize, 16usize);
-        if UNIT_POS.is_multiple_of(PLANE) {
-            results[(UNIT_POS / PLANE) as usize] = total;
+    let width = comptime![target.plane()];
+    let mut total = within_plane(word, how, comptime![lanes.min(width)], target);
+    if comptime![lanes > width] {
+        let planes = comptime![lanes / width];
+        let mut results = Shared::<[u32]>::new_aligned_slice(comptime![(MOST_THREADS / width) as usize], 16usize);
+        if UNIT_POS.is_multiple_of(width) {
+            results[(UNIT_POS / width) as usize] = total;
         }
         sync_cube();
+        // A wider group has its block to itself.
+        let first = if comptime![lanes > PLANE] { 0usize.runtime() } else { (UNIT_POS / lanes * planes) as usize };
         if comptime![planes <= READ_PLANES] {
-            total = results[0usize];
+            total = results[first];
             #[unroll]
             for plane in 1..comptime![planes as usize] {
-                total = join(total, results[plane], how);
+                total = join(total, results[first + plane], how);
             }
         } else {
-            let plane = UNIT_POS % PLANE;
-            let result = select(plane < planes, results[min(plane, planes - 1) as usize], comptime![how.neutral()]);
-            total = within_plane(result, how, PLANE, target);
+            #[unroll]
+            for turn in 0..comptime![planes.div_ceil(width)] {
+                let plane = UNIT_POS % width + comptime![turn * width];
+                let result = select(plane < planes, results[min(plane, planes - 1) as usize], comptime![how.neutral()]);
+                total = if comptime![turn == 0] { result } else { join(total, result, how) };
+            }
+            total = within_plane(total, how, width, target);
+        }
+        // Where planes are whole, such a group needs no barrier, and so its caller has none.
+        if comptime![lanes <= PLANE] {
+            sync_cube();
         }
     }
     total
@@ -62,8 +75,8 @@ pub fn least_across(word: u32, #[comptime] lanes: u32, #[comptime] target: Targe
 #[cube]
 fn within_plane(word: u32, #[comptime] how: Combine, #[comptime] lanes: u32, #[comptime] target: Target) -> u32 {
     let mut total = word;
-    if comptime![how == Combine::Max && lanes == PLANE] {
-        total = plane_greatest(word, target);
+    if comptime![how == Combine::Max && lanes == PLANE && target == Target::Cuda] {
+        total = warp_max(word);
     } else {
         #[unroll]
         for level in 0..comptime![lanes.ilog2()] {

@@ -5,6 +5,7 @@ use super::operands::{Access, Form, Operands, Output};
 use super::share::{Deal, FEW_VALUES, PLANE, Pattern, Share, TURNS, Walk};
 use crate::arguments::{List, arguments};
 use crate::functions::unary;
+use crate::target::block_index;
 use crate::target::math::quotient;
 use crate::target::memory::{Count, take_turn};
 use crate::target::rounded_product;
@@ -182,7 +183,7 @@ fn own_share(deal: &Deal, rows: u32, #[comptime] pattern: Pattern, #[comptime] t
         let plane = UNIT_POS / PLANE;
         let across = plane % comptime![SIDE / 4] * 4 + UNIT_POS % 4;
         let down = plane / comptime![SIDE / 4] * 8 + UNIT_POS % PLANE / 4;
-        let tile = deal.share(CUBE_POS_X, across, pattern, target);
+        let tile = deal.share(block_index(target), across, pattern, target);
         let row = (tile.at_0 * SIDE + down) * comptime![pattern.turns];
         tile.moved(row, tile.first, select(tile.left > 0 && row < rows, comptime![pattern.turns], 0u32), pattern)
     } else {

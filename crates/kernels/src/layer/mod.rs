@@ -1,4 +1,4 @@
-//! The kernels of the layer operations. All but `rotary` are portable; those that compare or add across a row need planes of 32.
+//! The kernels of the layer operations. They are all portable.
 //!
 //! `share` deals a row's values among threads, `operands` moves them, and `combine` joins them. Each other file is
 //! one kernel, with the function that plans it.
@@ -25,6 +25,7 @@ mod sort;
 pub use bytes::pad_bytes;
 
 use crate::arguments::Argument;
+use crate::portable::BINDING_ALIGNMENT;
 use crate::{Launch, Shape, Target};
 use cubecl::prelude::*;
 use kukri_ops::layer::{INPUTS, Kind, LayerOp, Mixture, Operand};
@@ -79,10 +80,6 @@ impl Kernel {
         Shape { buffers, registers: alone.registers.min(registers), ..alone }
     }
 
-    pub(crate) fn is_portable(self) -> bool {
-        !matches!(self, Kernel::Rotary(_))
-    }
-
     pub(crate) fn define(self, builder: &mut KernelBuilder, target: Target) {
         macro_rules! define {
             ($module:ident $(, $kernel:ident)?) => {{
@@ -103,7 +100,7 @@ impl Kernel {
             Kernel::Inner(kernel) => define!(inner, kernel),
             Kernel::Route(kernel) => define!(route, kernel),
             Kernel::Mix(kernel) => define!(mix, kernel),
-            Kernel::Rotary(kernel) => kernel.define(builder),
+            Kernel::Rotary(kernel) => kernel.define(builder, target),
             Kernel::Delta(kernel) => kernel.define(builder, target),
             Kernel::Bytes => define!(bytes),
         }
@@ -130,18 +127,26 @@ impl Plan {
     }
 
     pub fn scratch_bytes(&self) -> usize {
-        self.area_bytes * (self.launches.len() - 1).min(2)
+        self.area(self.launches.len().min(3) - 1)
+    }
+
+    fn area(&self, index: usize) -> usize {
+        index * self.area_bytes.next_multiple_of(BINDING_ALIGNMENT)
     }
 }
 
 impl Call {
     pub fn plan(&self) -> Plan {
+        self.plan_for(Target::Cuda)
+    }
+
+    pub fn plan_for(&self, target: Target) -> Plan {
         match self.op.kind {
             Kind::Map(_) | Kind::Gather(_) | Kind::Scatter(_) => Plan::single(map::launch(self)),
             Kind::Reduce(reduction, number) => reduce::plan(self, reduction, number),
             Kind::Inner(inner) => inner::plan(self, inner),
             Kind::Rope(rotation) => Plan::single(rope::launch(self, &rotation)),
-            Kind::Sort { order, keep } => runs::plan(self, order, keep),
+            Kind::Sort { order, keep } => runs::plan(self, order, keep, target),
             Kind::Route(router) => Plan::single(route::launch(self, router)),
             Kind::Mix(mixture) => Plan::single(mix::launch(self, mixture)),
         }
@@ -149,7 +154,7 @@ impl Call {
 
     /// The addresses of the buffers of one of the plan's launches. The scratch starts on a multiple of 16 bytes.
     pub fn buffers(&self, plan: &Plan, launch: usize, scratch: u64) -> [u64; BUFFERS] {
-        let area = |launch: usize| scratch + (launch % 2 * plan.area_bytes) as u64;
+        let area = |launch: usize| scratch + plan.area(launch % 2) as u64;
         let [a, b, c, d, y] = self.addresses;
         [
             if launch > 0 && matches!(self.op.kind, Kind::Inner(_)) { area(0) } else { a },

@@ -7,8 +7,8 @@ use super::combine::{Combine, across, least_across};
 use super::operands::{Form, Input, Output};
 use super::share::{FEW_VALUES, PLANE, Pattern, Share};
 use super::{Call, Plan, merge, network, pick, sift, sort};
-use crate::Launch;
 use crate::arguments::arguments;
+use crate::{Launch, Target};
 use cubecl::prelude::*;
 use kukri_ops::layer::Order;
 
@@ -42,9 +42,9 @@ impl Runs {
     }
 }
 
-pub fn plan(call: &Call, order: Order, keep: usize) -> Plan {
+pub fn plan(call: &Call, order: Order, keep: usize, target: Target) -> Plan {
     let op = &call.op;
-    let (pattern, first) = first_kernel(call, keep);
+    let (pattern, first) = first_kernel(call, keep, target);
     let direction = if order == Order::Descending { 1 } else { u32::MAX };
     let mut runs = Runs::new(op.columns, pattern.span() as usize, keep, direction);
     let (mut launches, mut entries) = (vec![first(call, pattern, runs)], 0);
@@ -60,12 +60,12 @@ pub fn plan(call: &Call, order: Order, keep: usize) -> Plan {
 type Launcher = fn(&Call, Pattern, Runs) -> Launch;
 
 /// The result is exact, so the choice may depend on the number of rows.
-fn first_kernel(call: &Call, keep: usize) -> (Pattern, Launcher) {
+fn first_kernel(call: &Call, keep: usize, target: Target) -> (Pattern, Launcher) {
     let (columns, has_few_values) = (call.op.columns, call.op.rows() * call.op.columns < FEW_VALUES);
     let least_lanes = if has_few_values || keep > MOST_PICKED { PLANE } else { 1 };
     let row = Pattern::for_row(columns, call.piece_len(&[0]), least_lanes);
     if keep <= MOST_PICKED {
-        match sift::pattern(call).filter(|_| !has_few_values) {
+        match sift::pattern(call).filter(|_| !has_few_values && target.has_warps()) {
             Some(pattern) => (pattern, sift::launch),
             None => (pick::pattern(row), pick::launch),
         }

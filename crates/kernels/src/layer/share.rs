@@ -6,6 +6,7 @@
 use crate::Target;
 use crate::arguments::arguments;
 use crate::divisor::Divisor;
+use crate::target::block_index;
 use crate::target::memory::Count;
 use cubecl::prelude::*;
 use kukri_ops::layer::AXES;
@@ -149,10 +150,15 @@ impl Deal {
     /// In a grid whose blocks of `threads` take the groups in order.
     pub fn own(&self, #[comptime] pattern: Pattern, #[comptime] threads: u32, #[comptime] target: Target) -> Share {
         if comptime![pattern.lanes == threads] {
-            self.share(CUBE_POS_X, UNIT_POS, pattern, target)
+            self.share(block_index(target), UNIT_POS, pattern, target)
         } else {
             let lanes = comptime![pattern.lanes];
-            self.share(CUBE_POS_X * comptime![threads / lanes] + UNIT_POS / lanes, UNIT_POS % lanes, pattern, target)
+            self.share(
+                block_index(target) * comptime![threads / lanes] + UNIT_POS / lanes,
+                UNIT_POS % lanes,
+                pattern,
+                target,
+            )
         }
     }
 

@@ -12,7 +12,7 @@ use super::sort::{filter, put_ranked};
 use crate::ptx::U32x2;
 use crate::target::math::max_or_nan;
 use crate::target::memory::take_turn;
-use crate::target::shuffle_xor;
+use crate::target::{block_index, shuffle_xor};
 use crate::{Launch, Target};
 use cubecl::prelude::*;
 use kukri_formats::DType;
@@ -89,7 +89,7 @@ pub fn sift(
     sync_cube();
 
     // Planes at the same place in their blocks may share a scheduler, so blocks differ in which goes on.
-    if UNIT_POS / PLANE == CUBE_POS_X % comptime![pattern.lanes / PLANE] {
+    if UNIT_POS / PLANE == block_index(target) % comptime![pattern.lanes / PLANE] {
         let (lane, columns) = (UNIT_POS % PLANE, operands.deal.columns.low);
         let chunks = from_column(
             &share,

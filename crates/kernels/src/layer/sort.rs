@@ -81,7 +81,7 @@ pub fn filter(
         let passes = share.has(index) & !precedes(bar.key, bar.column, keys[index], share.column(index));
         passing |= select(passes, comptime![1u32 << index], 0u32);
     }
-    sync_group(lanes);
+    sync_group(lanes, comptime![share.target]);
     if passing != 0 {
         let mut place = passed[0usize].fetch_add(passing.count_ones());
         #[unroll]
@@ -92,13 +92,13 @@ pub fn filter(
             }
         }
     }
-    sync_group(lanes);
+    sync_group(lanes, comptime![share.target]);
     passed[0usize].load()
 }
 
 #[cube]
-fn sync_group(#[comptime] lanes: u32) {
-    if comptime![lanes == PLANE] {
+fn sync_group(#[comptime] lanes: u32, #[comptime] target: Target) {
+    if comptime![lanes == PLANE && target.has_warps()] {
         sync_plane();
     } else {
         sync_cube();

@@ -1,5 +1,6 @@
 //! The constants and the costs of turning one format into one half-precision type. `fragment` has the code.
 
+use crate::Target;
 use crate::packed::{Layout, Order};
 use kukri_formats::description::{Factor, FloatKind, Meaning};
 use kukri_formats::{DType, Format};
@@ -10,6 +11,7 @@ pub struct Decoder {
     pub layout: Layout,
     pub half: DType,
     steps: Steps,
+    pub(super) target: Target,
 }
 
 /// How a masked code becomes a weight.
@@ -40,7 +42,7 @@ impl Decoder {
     /// For activations of type `x`; f32 is staged as f16. f16 has the range for one step only with `even_scales`.
     pub fn new(layout: Layout, x: DType, even_scales: bool) -> Decoder {
         let (description, half) = (layout.description(), if x == DType::Bf16 { DType::Bf16 } else { DType::F16 });
-        let two_steps = Decoder { layout, half, steps: Steps::Two };
+        let two_steps = Decoder { layout, half, steps: Steps::Two, target: Target::Cuda };
         let is_plain = !description.is_asymmetric() && !layout.is_nudged();
         let is_exact = two_steps.is_signed() || (is_plain && (two_steps.centre() as u32).is_power_of_two());
         let is_short = |scale: Factor| scale.multiplier.is_none() && !matches!(scale.float.kind, FloatKind::Ieee(_));
@@ -51,6 +53,11 @@ impl Decoder {
             _ => Steps::Two,
         };
         Decoder { steps, ..two_steps }
+    }
+
+    /// To f16, whatever the scales.
+    pub(crate) fn portable(layout: Layout, target: Target) -> Decoder {
+        Decoder { target, ..Decoder::new(layout, DType::F16, false) }
     }
 
     pub(super) fn steps(self) -> Steps {
@@ -85,7 +92,7 @@ impl Decoder {
     }
 
     /// The sums come out 2 to this power too small, apart from the gain.
-    pub(super) fn lost_exponent(self) -> i32 {
+    pub(crate) fn lost_exponent(self) -> i32 {
         match self.steps {
             Steps::Two => 0,
             Steps::One => -self.subnormal_exponent() - self.single_step_boost(),
@@ -103,7 +110,7 @@ impl Decoder {
     }
 
     /// Dense weights need no gain if they fit the type's range as they are.
-    pub(super) fn takes_gain(self) -> bool {
+    pub(crate) fn takes_gain(self) -> bool {
         !self.is_dense() || (self.half == DType::F16 && !self.is_ready())
     }
 

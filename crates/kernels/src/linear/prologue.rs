@@ -37,15 +37,15 @@ impl Prologue {
         if self == Prologue::None { 1 } else { 2 }
     }
 
-    pub(super) fn is_norm(self) -> bool {
+    pub(crate) fn is_norm(self) -> bool {
         matches!(self, Prologue::Norm(_))
     }
 }
 
 #[cube]
-pub fn apply(value: f32, other: f32, #[comptime] prologue: Prologue) -> f32 {
+pub fn apply(value: f32, other: f32, #[comptime] prologue: Prologue, #[comptime] target: Target) -> f32 {
     match prologue {
-        Prologue::Gate(activation) => activate(value, activation, Target::Cuda) * other,
+        Prologue::Gate(activation) => activate(value, activation, target) * other,
         _ => value * other,
     }
 }

@@ -3,6 +3,7 @@
 use super::epilogue::load_values;
 use super::prologue::{self, Prologue};
 use super::stage::{Input, LATER_RUNS, RUN, Staging};
+use crate::Target;
 use crate::packed::{CHUNK, Order};
 use crate::ptx::*;
 use cubecl::prelude::*;
@@ -134,7 +135,7 @@ fn load_token(
     #[unroll]
     for i in 0..values.len() {
         let is_plain = comptime![prologue == Prologue::None];
-        results.push(if is_plain { values[i] } else { prologue::apply(values[i], others[i], prologue) });
+        results.push(if is_plain { values[i] } else { prologue::apply(values[i], others[i], prologue, Target::Cuda) });
     }
     results
 }

@@ -74,19 +74,31 @@ pub fn weigh(
     #[comptime] target: Target,
 ) {
     if comptime![layout.grid().is_some()] {
-        let mut entries = Sequence::<u32>::new();
-        #[unroll]
-        for entry in 0..comptime![layout.quarter_entries()] {
-            let first = entry_word(header, quarter, entry, layout) as usize;
-            #[unroll]
-            for word in 0..comptime![layout.entry_words() as usize] {
-                entries.push(codebook[first + word]);
-            }
-        }
+        let entries = grid_entries(header, codebook, quarter, layout);
         scale_values(weights, &entries, header, quarter, layout, target);
     } else {
         scale_values(weights, codes, header, quarter, layout, target);
     }
+}
+
+/// The words of the entries that a quarter's codes name.
+#[cube]
+pub fn grid_entries(
+    header: &Sequence<u32>,
+    codebook: &[u32],
+    #[comptime] quarter: u32,
+    #[comptime] layout: Layout,
+) -> Sequence<u32> {
+    let mut entries = Sequence::<u32>::new();
+    #[unroll]
+    for entry in 0..comptime![layout.quarter_entries()] {
+        let first = entry_word(header, quarter, entry, layout) as usize;
+        #[unroll]
+        for word in 0..comptime![layout.entry_words() as usize] {
+            entries.push(codebook[first + word]);
+        }
+    }
+    entries
 }
 
 #[cube]

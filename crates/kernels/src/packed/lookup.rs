@@ -36,6 +36,8 @@ arguments! {
         pub id_column_stride: Wide,
         /// Whether the weight has an order of columns.
         pub ordered: u32,
+        /// Where Y starts in its buffer.
+        pub first: u32,
     }
 }
 
@@ -44,7 +46,7 @@ impl Selection {
         let ids = op.ids.map_or([0; 4], |ids| [ids.columns, ids.offset, ids.row_stride, ids.column_stride]);
         let [id_columns, id_offset, id_row_stride, id_column_stride] = ids.map(Wide::from);
         let (weight, count, ordered) = (Rows::new(&op.weight), op.y.rows.into(), ordered.into());
-        Selection { weight, count, id_columns, id_offset, id_row_stride, id_column_stride, ordered }
+        Selection { weight, count, id_columns, id_offset, id_row_stride, id_column_stride, ordered, first: 0 }
     }
 }
 
@@ -83,7 +85,7 @@ pub fn lookup<Y: Int>(
                     column = order[column as usize];
                 }
                 let bits = narrow(values[index as usize], comptime![kernel.y], target);
-                y[output_row * rows.columns as usize + column as usize] = Y::cast_from(bits);
+                y[selection.first as usize + output_row * rows.columns as usize + column as usize] = Y::cast_from(bits);
             }
         }
     }
@@ -91,7 +93,7 @@ pub fn lookup<Y: Int>(
 
 /// As [`Order::column`].
 #[cube]
-pub(super) fn lane_column(place: u32, index: u32, #[comptime] order: Order) -> u32 {
+pub fn lane_column(place: u32, index: u32, #[comptime] order: Order) -> u32 {
     let (lanes, pairs, halves) = comptime![(order.strides()[0], order.strides()[1], order.strides()[2])];
     place * lanes + index / 2 * pairs + index % 2 * halves
 }

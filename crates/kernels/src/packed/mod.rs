@@ -7,7 +7,7 @@ pub(crate) mod gather;
 pub(crate) mod grid;
 mod header;
 mod layout;
-mod lookup;
+pub(crate) mod lookup;
 mod pack;
 pub(crate) mod rows;
 mod sources;
@@ -102,10 +102,19 @@ pub fn unpack(rows: &WeightView, all_rows: usize) -> Launch {
 
 /// Buffers: the tiles or the words that hold raw rows, [`Layout::codebook`], the ids, the order of the columns, and Y.
 pub fn lookup(op: &LookupOp, ordered: bool) -> Launch {
+    lookup_at(op, ordered, 0)
+}
+
+/// The same where the last buffer is the whole one that Y is a view of.
+pub fn lookup_within(op: &LookupOp, ordered: bool) -> Launch {
+    lookup_at(op, ordered, op.y.offset as u32)
+}
+
+fn lookup_at(op: &LookupOp, ordered: bool, first: u32) -> Launch {
     let (layout, raw) = (Layout::new(op.weight.format()), op.weight.raw_offset().is_some());
     let blocks = (op.y.rows * op.y.columns.div_ceil(CHUNK as usize)).div_ceil(lookup::UNITS as usize);
     let kernel = Kernel::Lookup(Lookup { layout, raw, y: op.y.dtype });
-    kernel.launch(blocks, 0, &Selection::new(op, ordered))
+    kernel.launch(blocks, 0, &Selection { first, ..Selection::new(op, ordered) })
 }
 
 /// The same, faster, where the rows are several, of halves in their own order. Y starts on a word, and is the fourth buffer.

@@ -1,8 +1,7 @@
 //! Raw rows to tiles, and the reach of their weights.
 //!
 //! A warp makes a tile. On CUDA it brings the rows into shared memory first, aligned, and writes the tile through the
-//! same memory, so that both sides of global memory are coalesced. In the portable form each lane keeps its rows to itself: on a Vulkan driver
-//! that has no explicit layouts for shared memory, CubeCL 0.11 declares it wrongly.
+//! same memory, so that both sides of global memory are coalesced. In the portable form each lane keeps its rows to itself.
 
 use super::gather::{Share, assemble, of_lane};
 use super::rows::Rows;
@@ -92,7 +91,7 @@ pub fn pack(
         } else {
             // A warp past the last chunk must still meet the barrier, so it makes that tile again.
             let place = Place { matrix, first_row, chunk: min(chunk, rows.chunks() - 1) };
-            pack_directly(file, tiles, reach, rows, &place, layout);
+            pack_directly(file, tiles, reach, rows, &place, layout, target);
         }
     }
 }
@@ -118,6 +117,7 @@ fn pack_directly(
     rows: &Rows,
     place: &Place,
     #[comptime] layout: Layout,
+    #[comptime] target: Target,
 ) {
     let mut staged = Array::<u32>::new(comptime![2 * layout.staged_words() as usize]);
     #[unroll]
@@ -129,9 +129,9 @@ fn pack_directly(
             staged[staged_place(row, word, home, layout) as usize] = span.padded_word(file, word);
         }
     }
-    let shares = gather_staged(staged.as_slice(), 0u32, layout, Target::Portable);
-    reach[0].fetch_max(lane_reach(&shares, layout, Target::Portable));
-    lay_out(tiles, place.first_word(rows, layout), &shares, layout, Target::Portable);
+    let shares = gather_staged(staged.as_slice(), 0u32, layout, target);
+    reach[0].fetch_max(lane_reach(&shares, layout, target));
+    lay_out(tiles, place.first_word(rows, layout), &shares, layout, target);
 }
 
 #[cube]

@@ -12,7 +12,7 @@ use crate::compile::slice;
 use crate::divisor::Divisor;
 use crate::layer::operands::{Ahead, EARLY_BYTES};
 use crate::target::memory::{Count, load_word_if, prefetch_if, take_turn};
-use crate::target::widen;
+use crate::target::{block_index, widen};
 use crate::{Launch, Shape, Target};
 use cubecl::prelude::*;
 use encode::{BLOCK, encode_block};
@@ -220,7 +220,7 @@ fn quantize<In: Int, N: Size, Out: Int, M: Size>(
     let levels = Levels::new(comptime![kernel.shares && has_levels(kernel.format)]);
     let load_stride = if comptime![kernel.wide_loads] { 1usize.runtime() } else { arguments.load_stride.get(target) };
 
-    let first = CUBE_POS_X * THREADS;
+    let first = block_index(target) * THREADS;
     // Each thread finds its own block. Those past the end repeat the last.
     let present = min(arguments.blocks - first, THREADS);
     let block = first + min(UNIT_POS, present - 1);

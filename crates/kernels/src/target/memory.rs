@@ -36,8 +36,20 @@ impl Count {
 /// Lets the next kernel start, and waits for the one ahead. No load or store may come before it.
 #[cube]
 pub fn take_turn(#[comptime] target: Target) {
+    let_next_start(target);
+    wait_for_previous(target);
+}
+
+#[cube]
+pub fn let_next_start(#[comptime] target: Target) {
     if comptime![target == Target::Cuda] {
         ptx::launch_dependents();
+    }
+}
+
+#[cube]
+pub fn wait_for_previous(#[comptime] target: Target) {
+    if comptime![target == Target::Cuda] {
         ptx::wait_for_previous_kernel();
     }
 }

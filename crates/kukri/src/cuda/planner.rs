@@ -25,7 +25,7 @@ fn slicing_key(question: &Question) -> Option<String> {
     Some(format!("slicing of {:?}", question.family()?[0]))
 }
 
-fn profile_path(gpu_name: &str) -> Option<PathBuf> {
+pub(crate) fn profile_path(gpu_name: &str) -> Option<PathBuf> {
     let name = gpu_name.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
     Some(cache_folder()?.join(format!("profile-{}-{name}.json", env!("CARGO_PKG_VERSION"))))
 }

@@ -11,9 +11,8 @@ pub use memory::Workspace;
 pub use tune::{Trial, tune};
 
 use crate::backend::median;
-use crate::cuda::{Cuda, Recording};
 use crate::step::{Op, Step};
-use crate::{Device, Result};
+use crate::{Device, Result, cuda, portable};
 use program::Program;
 use std::{fmt, sync::Mutex, time::Duration};
 
@@ -21,10 +20,32 @@ use std::{fmt, sync::Mutex, time::Duration};
 pub struct Graph {
     device: Device,
     steps: Vec<Step>,
-    /// On a GPU, the steps as a CUDA graph.
+    /// On a GPU, the steps' launches.
     recording: Option<Recording>,
     diverted: Mutex<Option<results::Diverted>>,
     temporary_bytes: usize,
+}
+
+enum Recording {
+    Cuda(cuda::Recording),
+    Portable(portable::Recording),
+}
+
+impl Recording {
+    fn new(device: &Device, steps: &[Step]) -> Result<Option<Recording>> {
+        if let Ok(cuda) = device.as_cuda() {
+            cuda.rehearse(steps)?;
+            return Ok(Some(Recording::Cuda(cuda.capture(steps)?)));
+        }
+        device.as_portable().ok().map(|portable| portable.capture(steps, false).map(Recording::Portable)).transpose()
+    }
+
+    fn replay(&self) -> Result<()> {
+        match self {
+            Recording::Cuda(recording) => recording.replay(),
+            Recording::Portable(recording) => recording.replay(),
+        }
+    }
 }
 
 /// Where one run of a graph spends the device's time.
@@ -55,8 +76,7 @@ impl Graph {
         let mut program = Program::new(device, tape)?;
         fuse::all(&mut program);
         let temporary_bytes = memory::assign(&program, workspace)?;
-        let capture = |cuda: &Cuda| cuda.rehearse(&program.steps).and_then(|()| cuda.capture(&program.steps));
-        let recording = device.as_cuda().ok().map(capture).transpose()?;
+        let recording = Recording::new(device, &program.steps)?;
         let (device, diverted) = (device.clone(), Mutex::default());
         Ok((Graph { device, steps: program.steps, recording, diverted, temporary_bytes }, output))
     }

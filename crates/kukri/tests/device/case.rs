@@ -194,7 +194,7 @@ impl Case {
             }
             DeviceId::Cpu if matches!(self.format, Format::Dense(_)) => Arithmetic::F32,
             DeviceId::Cpu => Arithmetic::on_cpu(self.precision),
-            _ if self.problem().quantizes(&device.gpu()?) => Arithmetic::Int8,
+            DeviceId::Cuda(_) if self.problem().quantizes(&device.gpu()?) => Arithmetic::Int8,
             _ => Arithmetic::on_gpu(self.precision),
         };
         let (error, bound) = (reference.error(y), error_bound(arithmetic, self.format, self.x, self.y, self.inputs));

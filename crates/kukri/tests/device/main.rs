@@ -112,7 +112,14 @@ impl Suite {
                 .map_err(|error| error.to_string()),
             absent: Device::list().is_ok_and(|devices| !devices.contains(&DeviceId::Cuda(0))),
         };
-        Suite { targets: vec![cpu, avx2, portable, cuda], trials: Vec::new() }
+        // The first that is present, which may be a software rasterizer.
+        let id =
+            Device::list().unwrap_or_default().into_iter().find(|id| !matches!(id, DeviceId::Cpu | DeviceId::Cuda(_)));
+        let open = |id| Device::open(id).map_err(|error| error.to_string());
+        let name = if cfg!(target_os = "macos") { "metal" } else { "vulkan" };
+        let absent = id.is_none() && std::env::var_os("KUKRI_REQUIRE_VULKAN").is_none();
+        let gpu = Target { name, device: open(id.unwrap_or(DeviceId::Vulkan(0))), absent };
+        Suite { targets: vec![cpu, avx2, portable, cuda, gpu], trials: Vec::new() }
     }
 
     /// Adds a test for each device.

@@ -5,6 +5,7 @@ use super::{Arguments, BIAS, Kernel, LAYER, Pass, SINK, WEIGHT};
 use crate::layer::combine::{Combine, floats_across};
 use crate::layer::operands::{Operands, Output};
 use crate::layer::share::{Deal, Share};
+use crate::target::block_index;
 use crate::target::math::{exp, reciprocal};
 use crate::target::memory::take_turn;
 use crate::target::{Target, narrow, rounded_product};
@@ -127,7 +128,7 @@ pub fn reduce(
 fn own_share(deal: &Deal, #[comptime] kernel: Kernel, #[comptime] target: Target) -> Share {
     if comptime![kernel.pass == Pass::Finish] {
         // The segments that were measured last are still in the cache.
-        deal.share(deal.groups - 1 - CUBE_POS_X, UNIT_POS, comptime![kernel.pattern], target)
+        deal.share(deal.groups - 1 - block_index(target), UNIT_POS, comptime![kernel.pattern], target)
     } else {
         deal.own(comptime![kernel.pattern], comptime![kernel.pattern.threads()], target)
     }

@@ -6,11 +6,10 @@ use crate::layer::operands::{Operands, Output};
 use crate::layer::reduce::{or_zeros, rms_scale, sum_of_squares};
 use crate::layer::rope::{self, Double, Unit};
 use crate::layer::share::{Pattern, Share, Walk};
-use crate::ptx;
 use crate::quantize::encode::{BLOCK, encode_block};
 use crate::quantize::levels::{Levels, has_levels};
-use crate::target::memory::{load_word_if, prefetch_if, store_if};
-use crate::target::{Target, narrow, rounded_product, widen};
+use crate::target::memory::{let_next_start, load_word_if, prefetch_if, store_if, wait_for_previous};
+use crate::target::{Target, block_index, narrow, rounded_product, shuffle, widen};
 use cubecl::prelude::*;
 use kukri_formats::DType;
 
@@ -24,10 +23,10 @@ pub fn chain(
     #[comptime] target: Target,
 ) {
     let (kernel, lanes) = comptime![(part.rope, part.rope.units.lanes)];
-    let block = CUBE_POS_X - settings.first_block;
+    let block = block_index(target) - settings.first_block;
     if block < settings.blocks {
         // The next kernel need not wait for the frequencies.
-        ptx::launch_dependents();
+        let_next_start(target);
         let group = block * comptime![THREADS / lanes] + UNIT_POS / lanes;
         let share = operands.deal.share(group, UNIT_POS % lanes, comptime![kernel.units], target);
         let unit = Unit::new(share, &rotation.0, &rotation.1, kernel);
@@ -45,7 +44,7 @@ pub fn chain(
         if comptime![part.scatters] {
             prefetch_if::<u32>(unit.share.has_row, &operands.earlier, id_byte, target);
         }
-        ptx::wait_for_previous_kernel();
+        wait_for_previous(target);
 
         let mut id = 0u32;
         if comptime![part.scatters] {
@@ -164,11 +163,8 @@ fn scales(
         let scale = u32::reinterpret(rms_scale(squares, settings.per_column, settings.epsilon, target));
         #[unroll]
         for team in 0..comptime![teams.min(unit.first.pattern.turns)] {
-            scales.push(f32::reinterpret(ptx::shuffle(
-                scale,
-                comptime![team * lanes].runtime(),
-                comptime![unit.share.pattern.lanes],
-            )));
+            let (from, width) = (comptime![team * lanes].runtime(), comptime![unit.share.pattern.lanes]);
+            scales.push(f32::reinterpret(shuffle(scale, from, width, target)));
         }
     }
     scales

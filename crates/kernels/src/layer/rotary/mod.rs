@@ -1,7 +1,7 @@
 //! All that happens to Q, K and V between their products and attention, in one launch and with the same bits.
 //!
 //! Each of the three is a [`Chain`], and has blocks of its own. Their threads take RoPE's units. For a norm they also
-//! read their heads as the norm's own kernel would, so that its sums have the same order. This runs on CUDA only.
+//! read their heads as the norm's own kernel would, so that its sums have the same order. That takes planes of 32 or more.
 
 mod chain;
 mod kernel;
@@ -96,11 +96,11 @@ impl Part {
 }
 
 impl Kernel {
-    pub(super) fn define(self, builder: &mut KernelBuilder) {
+    pub(super) fn define(self, builder: &mut KernelBuilder, target: Target) {
         let declared = self.0.map(|part| (part, operands::declare(builder), Arguments::declare(builder)));
         for (part, (operands, mut y), (settings, rope)) in declared {
             if let Some(part) = part {
-                kernel::chain::expand(&builder.scope, &operands, &mut y, &settings, &rope, part, Target::Cuda);
+                kernel::chain::expand(&builder.scope, &operands, &mut y, &settings, &rope, part, target);
             }
         }
     }

@@ -1,9 +1,8 @@
-//! Measures the planner's other choices where they will run: among a graph's other steps.
+//! On CUDA, each product has plans of its own to try.
 
-use super::Graph;
-use crate::backend::median;
+use super::{Graph, Trial};
 use crate::cuda::{Choice, Cuda, Planner, Recording};
-use crate::{Error, Result};
+use crate::{Device, Error, Result};
 use kukri_kernels::linear::Question;
 use rayon::prelude::*;
 use std::collections::BTreeMap;
@@ -13,37 +12,8 @@ use std::sync::Arc;
 /// How many other choices are tried, of a slicing and of a plan.
 const SLICINGS: usize = 3;
 const PLANS: usize = 7;
-/// Runs in one timing.
-const SAMPLES: usize = 3;
-/// The best is then timed this often, in turn with the present choice, since the clocks drift.
-const ROUNDS: usize = 8;
-/// A gain counts from this many standard errors on, and from this share of the time.
-const CONFIDENCE: f64 = 3.0;
-const LEAST_GAIN: f64 = 1e-3;
 
-/// What the best other choice for one product did to the time of the graphs that have it.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Trial {
-    pub product: String,
-    /// `slices of K`, which serve from 1 to 16 tokens, or `tile`.
-    pub setting: &'static str,
-    /// The share of the time that it saved.
-    pub gain: f64,
-    /// The standard error of that.
-    pub noise: f64,
-    pub kept: bool,
-}
-
-/// Tunes the products of graphs on one GPU, and saves a profile, whose path it returns.
-///
-/// Graphs pick the profile up from then on, in any process. A token keeps the same bits alone and among
-/// up to 16, though they may differ from those without a profile. The graphs run many times meanwhile.
-pub fn tune(graphs: &[&Graph], mut report: impl FnMut(Trial)) -> Result<PathBuf> {
-    let needs_one = || kukri_ops::Error::Setting("there is no graph to tune: record one first".into());
-    let device = &graphs.first().ok_or_else(needs_one)?.device;
-    graphs.iter().try_for_each(|graph| device.check_holds("a graph", &graph.device))?;
-    device.immediate("tuning")?;
+pub(super) fn tune(device: &Device, graphs: &[&Graph], mut report: impl FnMut(Trial)) -> Result<PathBuf> {
     let (cuda, gpu) = (device.as_cuda()?, device.gpu()?);
     let mut search = Search { cuda, planner: cuda.planner() };
 
@@ -108,20 +78,11 @@ impl Search<'_> {
             }
         }
         let Some((_, recordings, planner)) = best else { return Ok(None) };
-        // Each goes first in half of the rounds.
-        let round = |round: usize| match round % 2 {
-            0 => Ok(log_time(&present)? - log_time(&recordings)?),
-            _ => Ok(-log_time(&recordings)? + log_time(&present)?),
-        };
-        let gains = (0..ROUNDS).map(round).collect::<Result<Vec<f64>>>()?;
-        let mean = gains.iter().sum::<f64>() / ROUNDS as f64;
-        let noise =
-            (gains.iter().map(|gain| (gain - mean).powi(2)).sum::<f64>() / (ROUNDS * (ROUNDS - 1)) as f64).sqrt();
-        let kept = mean > (CONFIDENCE * noise).max(LEAST_GAIN);
-        if kept {
+        let trial = Trial::between(product, setting, || log_time(&present), || log_time(&recordings))?;
+        if trial.kept {
             self.planner = planner;
         }
-        Ok(Some(Trial { product, setting, gain: -(-mean).exp_m1(), noise, kept }))
+        Ok(Some(trial))
     }
 
     fn capture(&self, planner: &Arc<Planner>, graphs: &[&Graph]) -> Result<Vec<Recording>> {
@@ -129,8 +90,6 @@ impl Search<'_> {
     }
 }
 
-/// The mean logarithm of the recordings' times, so that each counts alike.
 fn log_time(recordings: &[Recording]) -> Result<f64> {
-    let log = |recording: &Recording| Ok(median(recording.time(SAMPLES)?).as_secs_f64().max(1e-9).ln());
-    Ok(recordings.iter().map(log).sum::<Result<f64>>()? / recordings.len() as f64)
+    super::log_time(recordings, Recording::time)
 }

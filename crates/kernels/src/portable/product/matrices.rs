@@ -1,0 +1,175 @@
+//! The main loop on cooperative matrices, whose layout is the driver's secret. So a crew decodes each quarter of its
+//! strips into shared memory of its own, and loads it from there.
+
+use super::finish::{Output, finish};
+use super::kernel::{Room, Work};
+use super::plan::{TEAM, Tile};
+use super::tokens::{Ahead, Staged};
+use super::weights::{Packed, hold};
+use crate::linear::fragment::Factors;
+use crate::packed::{QUARTER, STRIP};
+use crate::portable::values::{cell, matrix_stride};
+use crate::ptx::U32x4;
+use cubecl::cmma::{self, Matrix, MatrixIdent, MatrixLayout};
+use cubecl::prelude::*;
+use half::f16;
+
+/// A crew's matrices along its rows, and along its tokens.
+fn counts(tile: Tile) -> (usize, usize) {
+    ((tile.strips * STRIP / tile.piece()) as usize, (tile.tokens / tile.piece()) as usize)
+}
+
+#[cube]
+pub(super) fn multiply<C: Scalar, N: Size>(
+    staged: &Staged<C, N>,
+    records: &[U32x4],
+    packed: &Packed,
+    output: &mut Output,
+    room: &mut Room<C, N>,
+    work: &Work,
+) {
+    let (tile, side) = comptime![(work.tile, work.tile.piece() as usize)];
+    let (bands, pieces) = comptime![counts(tile)];
+    let mut sums = Sequence::<Matrix<f32>>::new();
+    #[unroll]
+    for _ in 0..comptime![bands * pieces] {
+        sums.push(Matrix::<f32>::from_value(MatrixIdent::Accumulator, side, side, side, MatrixLayout::Undefined, 0f32));
+    }
+    let own = UNIT_POS / comptime![tile.width] * comptime![tile.strips * STRIP * tile.pitch()];
+    let mut ahead = Ahead::<C, N>::new(staged, work);
+    let mut held = hold(packed, work);
+    for chunk in range_stepped(work.slice, work.chunks, comptime![tile.slices]) {
+        let mut factors = Sequence::<Factors>::new();
+        #[unroll]
+        for strip in 0..held.len() {
+            factors.push(held.index_mut(strip).factors(packed, chunk, work));
+        }
+        #[unroll]
+        for quarter in 0..4u32 {
+            sync_crew(tile);
+            #[unroll]
+            for strip in 0..factors.len() {
+                let pairs = held.index_mut(strip).quarter(packed, &factors[strip], chunk, work, quarter);
+                let first = own + (work.strip + comptime![strip as u32]) * comptime![STRIP * tile.pitch()];
+                store_strip::<C, N>(&mut room.weights, first, &pairs, tile);
+            }
+            if comptime![tile.shares_tokens] {
+                ahead.share(&mut room.tokens, staged, 4 * chunk + quarter, work);
+            } else {
+                sync_crew(tile);
+            }
+            // Small matrices would make too long a program.
+            #[unroll(comptime![side == 16])]
+            for step in 0..comptime![QUARTER / side as u32] {
+                add_step::<C, N>(
+                    &sums,
+                    staged,
+                    &*room,
+                    own,
+                    4 * chunk + quarter,
+                    step * comptime![side as u32 / 8],
+                    work,
+                );
+            }
+        }
+    }
+
+    let exponent = packed.exponent(work);
+    for piece in 0..work.slots.div_ceil(comptime![side as u32]) {
+        #[unroll]
+        for known in 0..pieces {
+            if piece == comptime![known as u32] {
+                #[unroll]
+                for band in 0..bands {
+                    let first = work.first_sum(0u32) as usize + comptime![band * side];
+                    let target = room.sums.slice_mut(first, comptime![tile.sum_floats() as usize].runtime());
+                    let stride = comptime![tile.rows()].runtime();
+                    cmma::store(target, &sums[comptime![known * bands + band]], stride, MatrixLayout::RowMajor);
+                }
+            }
+        }
+        finish(&room.sums, records, output, exponent, piece * comptime![side as u32], work);
+        sync_cube();
+    }
+}
+
+#[cube]
+fn sync_crew(#[comptime] tile: Tile) {
+    if comptime![tile.keeps_step] {
+        sync_cube();
+    } else {
+        sync_plane();
+    }
+}
+
+/// A quad's two rows lie 8 apart, so that neighbouring quads store to different banks.
+#[cube]
+fn store_strip<C: Scalar, N: Size>(
+    shared: &mut Shared<[Vector<C, N>]>,
+    first: u32,
+    pairs: &Sequence<u32>,
+    #[comptime] tile: Tile,
+) {
+    let own = (first + UNIT_POS % TEAM / 4 * comptime![tile.pitch()] + UNIT_POS % 4 * 2) as usize;
+    #[unroll]
+    for index in 0..4usize {
+        let (row, half) = comptime![(index / 2, index % 2)];
+        let mut words = U32x4::empty();
+        #[unroll]
+        for word in 0..4usize {
+            words.insert(word, pairs[comptime![(4 * half + word) * 2 + row]]);
+        }
+        shared[own + comptime![row * 8 * tile.pitch() as usize + half]] = cell::<C, N>(words);
+    }
+}
+
+/// One side's worth of K, from a `cell` of the quarter on.
+#[cube]
+fn add_step<C: Scalar, N: Size>(
+    sums: &Sequence<Matrix<f32>>,
+    staged: &Staged<C, N>,
+    room: &Room<C, N>,
+    own: u32,
+    quarter: u32,
+    cell: u32,
+    work: &Work,
+) {
+    let (tile, side, pitch) = comptime![(work.tile, work.tile.piece(), work.tile.pitch())];
+    let (bands, pieces) = comptime![counts(tile)];
+    let mut weights = Sequence::<Matrix<f16>>::new();
+    #[unroll]
+    for band in 0..bands {
+        let first = (own + cell + comptime![band as u32 * side * pitch]) as usize;
+        weights.push(load::<C, N>(&room.weights, first, pitch, true, side));
+    }
+    #[unroll]
+    for piece in 0..pieces {
+        let token = comptime![piece as u32 * side];
+        let tokens = if comptime![tile.shares_tokens] {
+            load::<C, N>(&room.tokens, (cell + comptime![token * pitch]) as usize, pitch, false, side)
+        } else {
+            load::<C, N>(&staged.runs, staged.at(quarter, token, cell, work), 2u32, false, side)
+        };
+        #[unroll]
+        for band in 0..bands {
+            let sum = &sums[comptime![piece * bands + band]];
+            cmma::execute(&tokens, &weights[band], sum, sum);
+        }
+    }
+}
+
+#[cube]
+fn load<C: Scalar, N: Size>(
+    cells: &[Vector<C, N>],
+    first: usize,
+    #[comptime] pitch: u32,
+    #[comptime] is_weight: bool,
+    #[comptime] side: u32,
+) -> Matrix<f16> {
+    let (ident, side) = comptime![(if is_weight { MatrixIdent::B } else { MatrixIdent::A }, side as usize)];
+    let layout = comptime![if is_weight { MatrixLayout::ColMajor } else { MatrixLayout::RowMajor }];
+    // SAFETY: it is loaded at once.
+    let mut matrix = unsafe { Matrix::<f16>::uninitialized(ident, side, side, side, layout) };
+    cmma::load(&mut matrix, cells.slice(first, first + comptime![side * pitch as usize]), matrix_stride::<N>(pitch));
+    matrix
+}

@@ -1,0 +1,189 @@
+//! A team's way through its tiles. Each word is replaced by that of the next tile as soon as it has been decoded, so
+//! a whole tile is always on its way.
+
+use super::kernel::Work;
+use super::plan::{Arithmetic, TEAM, held_words};
+use crate::compile::slice;
+use crate::linear::fragment::{Decoder, Factors, decode, factors_of, with_factors};
+use crate::linear::gain::{gain_exponent, power_of_two};
+use crate::packed::decode::holder;
+use crate::packed::exact::grid_entries;
+use crate::packed::{Layout, Stream};
+use crate::ptx::U32x4;
+use cubecl::prelude::*;
+
+#[derive(CubeType)]
+pub(super) struct Packed {
+    /// The tiles, twice.
+    cells: Box<[U32x4]>,
+    pub words: Box<[u32]>,
+    pub codebook: Box<[u32]>,
+    reach: Box<[u32]>,
+}
+
+impl Packed {
+    pub fn declare(b: &mut KernelBuilder) -> PackedExpand {
+        let cells = slice::<U32x4>(b).expand.into();
+        let [words, codebook, reach] = [(); 3].map(|()| slice::<u32>(b).expand.into());
+        PackedExpand { cells, words, codebook, reach }
+    }
+}
+
+fn header_words(layout: Layout) -> usize {
+    layout.header_streams().iter().map(|stream| stream.words() as usize).sum()
+}
+
+#[cube]
+impl Packed {
+    /// The weights are decoded 2 to this power too large.
+    pub fn exponent(&self, work: &Work) -> i32 {
+        let decoder = comptime![Decoder::portable(work.part.layout, work.target)];
+        if comptime![work.tile.arithmetic == Arithmetic::Floats] {
+            0i32.runtime()
+        } else if comptime![decoder.takes_gain()] {
+            gain_exponent(self.reach[0usize]) - comptime![decoder.lost_exponent()]
+        } else {
+            0i32.runtime()
+        }
+    }
+
+    /// Appends a lane's share of the stream that starts at byte `start`.
+    fn load(&self, words: &mut Sequence<u32>, start: u32, #[comptime] stream: Stream) {
+        #[unroll]
+        for load in 0..comptime![stream.loads().len()] {
+            let (offset, bytes) = comptime![stream.loads()[load]];
+            let own = holder(UNIT_POS % TEAM, stream) * bytes + offset;
+            if comptime![bytes == 16] {
+                let cell = self.cells[((start + own) / 16) as usize];
+                #[unroll]
+                for word in 0..4usize {
+                    words.push(cell.extract(word));
+                }
+            } else {
+                #[unroll]
+                for word in 0..comptime![bytes.div_ceil(4) as usize] {
+                    words.push(self.words[((start + own) / 4) as usize + word] >> (own % 4 * 8));
+                }
+            }
+        }
+    }
+
+    fn codes(&self, tile: u32, #[comptime] quarter: u32, #[comptime] layout: Layout) -> Sequence<u32> {
+        let mut words = Sequence::<u32>::new();
+        let start = tile * comptime![layout.tile_bytes()] + comptime![quarter * layout.quarter_bytes()];
+        self.load(&mut words, start, comptime![layout.code_stream()]);
+        words
+    }
+
+    fn header(&self, tile: u32, #[comptime] layout: Layout) -> Sequence<u32> {
+        let mut words = Sequence::<u32>::new();
+        #[unroll]
+        for stream in 0..comptime![layout.header_streams().len()] {
+            self.load(&mut words, tile * comptime![layout.tile_bytes()], comptime![layout.header_streams()[stream]]);
+        }
+        words
+    }
+}
+
+/// One strip's words.
+#[derive(CubeType)]
+pub(super) struct Held {
+    header: Array<u32>,
+    codes: Array<u32>,
+    gain: f32,
+    #[cube(comptime)]
+    strip: u32,
+    #[cube(comptime)]
+    decoder: Decoder,
+}
+
+#[cube]
+pub(super) fn hold(packed: &Packed, work: &Work) -> Sequence<Held> {
+    let (layout, mut strips) = (comptime![work.part.layout], Sequence::<Held>::new());
+    #[unroll]
+    for strip in 0..comptime![work.tile.team_strips()] {
+        let mut held = Held {
+            header: Array::<u32>::new(comptime![header_words(layout).max(1)]),
+            codes: Array::<u32>::new(comptime![(4 * layout.code_words() as usize).max(1)]),
+            gain: power_of_two(gain_exponent(packed.reach[0usize])),
+            strip,
+            decoder: comptime![Decoder::portable(layout, work.target)],
+        };
+        let tile = work.tile_at(work.slice, strip);
+        put(&mut held.header, 0usize, &packed.header(tile, layout));
+        #[unroll]
+        for quarter in 0..comptime![if held_words(layout) > 0 { 4 } else { 0u32 }] {
+            let first = comptime![(quarter * layout.code_words()) as usize];
+            put(&mut held.codes, first, &packed.codes(tile, quarter, layout));
+        }
+        strips.push(held);
+    }
+    strips
+}
+
+#[cube]
+impl Held {
+    /// Starts on a chunk.
+    pub fn factors(&mut self, packed: &Packed, chunk: u32, work: &Work) -> Factors {
+        let (decoder, next) = (comptime![self.decoder], chunk + comptime![work.tile.slices]);
+        let header = take(&self.header, 0usize, comptime![header_words(decoder.layout)]);
+        let factors = factors_of(header, 0u32, self.gain, decoder);
+        if next < work.chunks {
+            let words = packed.header(work.tile_at(next, comptime![self.strip]), comptime![decoder.layout]);
+            put(&mut self.header, 0usize, &words);
+        }
+        factors
+    }
+
+    /// The lane's 32 weights of a quarter, in pairs that are of its two rows by turns.
+    pub fn quarter(
+        &mut self,
+        packed: &Packed,
+        factors: &Factors,
+        chunk: u32,
+        work: &Work,
+        #[comptime] quarter: u32,
+    ) -> Sequence<u32> {
+        let (decoder, layout, strip) = comptime![(self.decoder, self.decoder.layout, self.strip)];
+        let (count, is_held) = comptime![(layout.code_words() as usize, held_words(layout) > 0)];
+        let codes = if comptime![layout.grid().is_some()] {
+            grid_entries(&factors.header, &packed.codebook, quarter, layout)
+        } else if comptime![is_held] {
+            take(&self.codes, comptime![quarter as usize * count], count)
+        } else {
+            packed.codes(work.tile_at(chunk, strip), quarter, layout)
+        };
+        let fragments = decode(&with_factors(codes, factors, quarter, decoder), decoder);
+        if comptime![is_held && count > 0] {
+            let next = chunk + comptime![work.tile.slices];
+            if next < work.chunks {
+                let words = packed.codes(work.tile_at(next, strip), quarter, layout);
+                put(&mut self.codes, comptime![quarter as usize * count], &words);
+            }
+        }
+        let mut pairs = Sequence::<u32>::new();
+        #[unroll]
+        for pair in 0..16usize {
+            pairs.push(fragments[comptime![pair / 4]].extract(comptime![pair % 4]));
+        }
+        pairs
+    }
+}
+
+#[cube]
+fn put(registers: &mut Array<u32>, #[comptime] first: usize, words: &Sequence<u32>) {
+    #[unroll]
+    for index in 0..words.len() {
+        registers[comptime![first + index]] = words[index];
+    }
+}
+
+#[cube]
+fn take(registers: &Array<u32>, #[comptime] first: usize, #[comptime] count: usize) -> Sequence<u32> {
+    let mut words = Sequence::<u32>::new();
+    #[unroll]
+    for index in 0..count {
+        words.push(registers[comptime![first + index]]);
+    }
+    words
+}
