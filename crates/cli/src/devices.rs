@@ -10,9 +10,9 @@ const COLUMNS: &[Column<DeviceInfo>] = &[
     ("compute_capability", |info| {
         Cell::optional(info.compute_capability, |(major, minor)| Cell::text(format!("{major}.{minor}")))
     }),
-    ("processors", |info| Cell::integer(info.processors)),
+    ("processors", |info| Cell::optional(Some(info.processors).filter(|&count| count > 0), Cell::integer)),
     ("memory_mib", |info| Cell::integer(info.memory_bytes >> 20)),
-    ("cache_mib", |info| Cell::integer(info.cache_bytes >> 20)),
+    ("cache_mib", |info| Cell::optional((info.processors > 0).then_some(info.cache_bytes >> 20), Cell::integer)),
     ("kernels", |info| Cell::shown_as(info.kernels.as_slice(), info.kernels.join(", "))),
 ];
 

@@ -1,6 +1,7 @@
 //! The `kukri` command. It translates flags into calls of the library and results into tables.
 
 mod bench;
+mod check;
 mod devices;
 mod inspect;
 mod model;
@@ -21,7 +22,7 @@ use tracing_subscriber::prelude::*;
 /// llama.cpp's flags of one dash and several letters, which clap knows with two dashes.
 const LLAMA_CPP_FLAGS: [&str; 5] = ["-fa", "-nv", "-ctk", "-ctv", "-ub"];
 
-/// Quantized LLM inference and its kernels, on CUDA and the CPU.
+/// Quantized LLM inference and its kernels, on CUDA, Metal, Vulkan and the CPU.
 #[derive(Parser)]
 #[command(name = "kukri", version)]
 struct Cli {
@@ -52,6 +53,8 @@ enum Command {
     Synth(model::synth::Args),
     /// List this machine's devices and the kernels that apply to each
     Devices,
+    /// Test every kernel of a device against the reference
+    Check(check::Args),
     /// List the tensors or the metadata of a GGUF or safetensors checkpoint
     Inspect(inspect::Args),
     /// Check and time kernels
@@ -81,6 +84,7 @@ fn main() -> ExitCode {
         Command::Tune(args) => model::tune::run(&args, output),
         Command::Synth(args) => model::synth::run(&args),
         Command::Devices => devices::run(output),
+        Command::Check(args) => check::run(&args, output),
         Command::Inspect(args) => inspect::run(&args, output),
         Command::Bench(benchmark) => bench::run(&benchmark, output),
         Command::Blas(command) => bench::blas::run(&command, output),

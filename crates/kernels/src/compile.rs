@@ -29,7 +29,7 @@ pub fn define(kernel: &Kernel, target: Target, architecture: Option<Architecture
         settings = settings.cluster_dim(*CubeDim::new_1d(shape.cluster));
     }
     let mut builder = KernelBuilder::new(settings.kernel_name(shape.name));
-    builder.device_properties(&properties(architecture));
+    builder.device_properties(&properties(target, architecture));
     let b = &mut builder;
     if target != Target::Cuda {
         let (last_row, _padding) = <(f32, f32)>::declare(b);
@@ -118,8 +118,8 @@ pub fn metal_source(definition: KernelDefinition) -> (String, usize) {
     (kernel.source, kernel.shared_memory_size)
 }
 
-/// CubeCL wants a device's description. These kernels ask it only whether there are clusters; see [`crate::ptx`].
-fn properties(architecture: Option<Architecture>) -> DeviceProperties {
+/// CubeCL wants a device's description. These kernels ask it only for matrices, and for clusters; see [`crate::ptx`].
+fn properties(target: Target, architecture: Option<Architecture>) -> DeviceProperties {
     let hardware = HardwareProperties {
         load_width: 128,
         vector_register_count: None,
@@ -140,8 +140,11 @@ fn properties(architecture: Option<Architecture>) -> DeviceProperties {
     };
     let identity = DeviceIdentity { name: "kukri".into(), fingerprint: "kukri".into(), physical: None };
     let memory = MemoryDeviceProperties::new(u64::MAX, 256);
-    let features =
+    let mut features =
         Features { cube_cluster: architecture.is_some_and(Architecture::has_dependent_launch), ..Default::default() };
+    if let Target::Portable(portable::Gpu { matrices: Some(matrices), .. }) = target {
+        features.matmul.cmma.insert(matrices.config());
+    }
     DeviceProperties::new(features, memory, hardware, cubecl::profile::TimingMethod::Device, identity)
 }
 

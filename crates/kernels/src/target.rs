@@ -136,8 +136,49 @@ pub fn pinned(constant: u32, #[comptime] target: Target) -> u32 {
     if comptime![target == Target::Cuda] { ptx::pinned(constant) } else { constant }
 }
 
-/// A product that is rounded before it meets a sum. CubeCL would fuse the two, and portable drivers still may.
+/// A product that is rounded before it meets a sum. CubeCL or a driver would fuse the two.
 #[cube]
 pub fn rounded_product(a: f32, b: f32, #[comptime] target: Target) -> f32 {
-    if comptime![target == Target::Cuda] { ptx::rounded_product(a, b) } else { a * b }
+    if comptime![target == Target::Cuda] { ptx::rounded_product(a, b) } else { as_computed(a * b, target) }
+}
+
+/// Hides a value's origin from a portable driver, which may otherwise rearrange the arithmetic around it.
+#[cube]
+pub fn as_computed(value: f32, #[comptime] target: Target) -> f32 {
+    // No grid has a third side, but no compiler knows that.
+    if comptime![target == Target::Cuda] { value } else { f32::reinterpret(u32::reinterpret(value) | CUBE_POS_Z) }
+}
+
+/// `a · b − near`, exactly, where `near` is within a few units in the last place of that product.
+///
+/// Vulkan's multiply-add may round twice, so there the factors are cut in halves, whose products are exact.
+#[cube]
+pub fn product_less(a: f32, b: f32, near: f32, #[comptime] target: Target) -> f32 {
+    if comptime![target == Target::Cuda] {
+        fma(a, b, -near)
+    } else {
+        let (a_high, b_high) = (high_half(a), high_half(b));
+        let (a_low, b_low) = (as_computed(a - a_high, target), as_computed(b - b_high, target));
+        let first = as_computed(a_high * b_high - near, target);
+        let second = as_computed(a_high * b_low + first, target);
+        as_computed(a_low * b_high + second, target) + a_low * b_low
+    }
+}
+
+/// The nearest float to a quotient. Vulkan's own may be 2.5 units off, so there it is corrected once.
+#[cube]
+pub fn rounded_quotient(a: f32, b: f32, #[comptime] target: Target) -> f32 {
+    if comptime![target == Target::Cuda] {
+        a / b
+    } else {
+        let near = as_computed(a / b, target);
+        let excess = rounded_product(product_less(near, b, a, target), 1f32 / b, target);
+        let is_small = u32::reinterpret(excess) & 0x7fff_ffff < comptime![f32::INFINITY.to_bits()];
+        as_computed(select(is_small && excess != 0f32, near - excess, near), target)
+    }
+}
+
+#[cube]
+fn high_half(value: f32) -> f32 {
+    f32::reinterpret(u32::reinterpret(value) & 0xffff_f000u32)
 }

@@ -66,12 +66,18 @@ impl Device {
         cuda::open(index)
     }
 
+    /// A Metal or Vulkan device first passes a few of the [`crate::check`]s, once for each build and driver.
     pub fn open(id: DeviceId) -> Result<Device> {
         match id {
             DeviceId::Cpu => Ok(Device::cpu()),
             DeviceId::Cuda(index) => Device::cuda(index),
-            DeviceId::Metal | DeviceId::Vulkan(_) => portable::open(id),
+            DeviceId::Metal | DeviceId::Vulkan(_) => portable::open(id, true),
         }
+    }
+
+    /// Without those checks, to find out what else fails.
+    pub fn open_unchecked(id: DeviceId) -> Result<Device> {
+        if matches!(id, DeviceId::Metal | DeviceId::Vulkan(_)) { portable::open(id, false) } else { Device::open(id) }
     }
 
     /// Every device of this machine: the GPUs, then the CPU, and last any software rasterizer.
@@ -90,7 +96,12 @@ impl Device {
 
     /// The first GPU, or the CPU where there is none. A GPU that cannot be used is an error.
     pub fn best() -> Result<Device> {
-        Device::open(Device::gpus()?.first().copied().unwrap_or(DeviceId::Cpu))
+        Device::open(Device::best_id()?)
+    }
+
+    /// What [`Device::best`] opens.
+    pub fn best_id() -> Result<DeviceId> {
+        Ok(Device::gpus()?.first().copied().unwrap_or(DeviceId::Cpu))
     }
 
     pub fn id(&self) -> DeviceId {

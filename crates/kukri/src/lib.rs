@@ -15,6 +15,7 @@ mod attention;
 mod backend;
 pub mod blas;
 mod blocks;
+pub mod check;
 mod cpu;
 pub mod cuda;
 mod device;

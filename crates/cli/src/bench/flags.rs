@@ -38,7 +38,7 @@ pub struct Flags {
     #[arg(long, value_delimiter = ',', value_parser = |text: &str| choose(&SHIFTS, text), default_value = "zero-point")]
     shift: Vec<Shift>,
 
-    /// cpu, cuda or cuda:INDEX [default: the first GPU, or else the CPU]
+    /// cpu, cuda[:INDEX], metal or vulkan[:INDEX] [default: the first GPU, or else the CPU]
     #[arg(long)]
     device: Option<DeviceId>,
 }

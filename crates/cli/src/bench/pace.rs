@@ -43,7 +43,7 @@ pub enum Launch {
 impl Pace {
     /// The device with the chosen kernels, if these flags suit it.
     pub fn apply(&self, device: Device) -> Result<Device> {
-        if device.id() != DeviceId::Cpu {
+        if matches!(device.id(), DeviceId::Cuda(_)) {
             return Ok(device.with_kernels(self.kernels)?);
         }
         ensure!(!self.launch.contains(&Launch::Plain), "--launch plain needs a CUDA device: leave it out");
@@ -67,7 +67,7 @@ impl Launch {
     }
 
     pub fn cell(self, device: DeviceId) -> Cell {
-        Cell::optional(self.to_possible_value().filter(|_| device != DeviceId::Cpu), |launch| {
+        Cell::optional(self.to_possible_value().filter(|_| matches!(device, DeviceId::Cuda(_))), |launch| {
             Cell::text(launch.get_name())
         })
     }

@@ -42,7 +42,7 @@ pub struct Flags {
     /// -ub: the most tokens in one step [default: 4096 on a GPU, 512 on the CPU, or what fits in memory]
     #[arg(long, alias = "ub", value_name = "TOKENS", value_parser = tokens(1))]
     ubatch_size: Option<usize>,
-    /// cpu, cuda or cuda:INDEX [default: the first GPU, or else the CPU]
+    /// cpu, cuda[:INDEX], metal or vulkan[:INDEX] [default: the first GPU, or else the CPU]
     #[arg(long)]
     device: Option<DeviceId>,
 }

@@ -5,7 +5,7 @@ use super::{Flags, tokens};
 use crate::progress::Progress;
 use crate::table::{Cell, Column, Output};
 use anyhow::{Result, ensure};
-use kukri::Trial;
+use kukri::{DeviceId, Trial};
 use std::collections::BTreeSet;
 
 #[derive(clap::Args)]
@@ -31,7 +31,10 @@ const COLUMNS: &[Column<Trial>] = &[
 pub fn run(args: &Args, output: Output) -> Result<()> {
     let counts = BTreeSet::from_iter(args.n_verify.iter().copied());
     let (opened, longest) = (args.model.open(|_, _| Ok(()))?.0, counts.last().copied().unwrap_or(1));
-    ensure!(opened.device.gpu().is_ok(), "only a GPU's kernels have choices to tune: give --device cuda");
+    ensure!(
+        opened.device.id() != DeviceId::Cpu,
+        "only a GPU's kernels have choices to tune: give --device cuda, metal or vulkan"
+    );
     let model = opened.load(args.depth + longest)?;
     let mut stand = Stand::new(&model, args.depth, longest)?;
     for &count in &counts {

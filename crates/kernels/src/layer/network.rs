@@ -20,8 +20,16 @@ const WORDS: u32 = 1 << WORD_BITS;
 const PLACES: u32 = THREADS * WORDS;
 const PLACE_BITS: u32 = PLACES.ilog2();
 const PLACE_MASK: u32 = PLACES - 1;
-/// With a gap after every 32 places, so that no deal has a bank conflict.
-const SLOTS: u32 = PLACES + PLACES / 32;
+
+/// One after every 32 places, so that no deal has a bank conflict; none where two sorts' slots would then not fit.
+fn gap(target: Target) -> u32 {
+    u32::from(!matches!(target, Target::Portable(gpu) if gpu.shared_bytes <= 2 * PLACES * size_of::<u32>() as u32))
+}
+
+/// Of one sort.
+fn slot_count(gap: u32) -> u32 {
+    PLACES + PLACES / 32 * gap
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Kernel {
@@ -46,7 +54,7 @@ pub fn pattern(row: Pattern, columns: usize) -> Pattern {
 pub fn launch(call: &Call, pattern: Pattern, runs: Runs) -> Launch {
     let kernel = Kernel { x: call.own_form(0, pattern), pattern, is_last: runs.count == 1 };
     let deal = Deal::new(call.op.lens, call.op.columns, pattern);
-    let shared_bytes = kernel.sorts() * SLOTS * size_of::<u32>() as u32;
+    let shared_bytes = kernel.sorts() * slot_count(1) * size_of::<u32>() as u32;
     call.launch(super::Kernel::Network(kernel), deal, deal.blocks(pattern, THREADS), shared_bytes, runs)
 }
 
@@ -60,7 +68,8 @@ pub fn network(
 ) {
     let (pattern, span, is_twice) = comptime![(kernel.pattern, kernel.pattern.span(), kernel.sorts() == 2)];
     // After the slots for dealing come those for what the words of f32 have no room for.
-    let mut slots = Shared::<[u32]>::new_slice(comptime![(kernel.sorts() * SLOTS) as usize]);
+    let gap = comptime![gap(target)];
+    let mut slots = Shared::<[u32]>::new_slice(comptime![(kernel.sorts() * slot_count(gap)) as usize]);
     let share = operands.deal.own(pattern, THREADS, target);
     take_turn(target);
     let keys = read_keys(&operands.inputs[0usize], &share, runs.direction, comptime![kernel.x]);
@@ -72,7 +81,7 @@ pub fn network(
             UNIT_POS / comptime![pattern.lanes] * span + share.first as u32 % span + comptime![pattern.column(index)];
         let lateness = keys[index] ^ u32::MAX;
         if is_twice {
-            slots[aside(place)] = lateness;
+            slots[aside(gap, place)] = lateness;
             words[index] = (lateness << comptime![32 - PLACE_BITS]) | place;
         } else {
             words[index] = (lateness & comptime![!PLACE_MASK]) | place;
@@ -81,21 +90,21 @@ pub fn network(
     // In a loop the network's code stands once.
     let mut sorts = comptime![kernel.sorts()].runtime();
     loop {
-        sort(&mut words, &mut slots, comptime![span.ilog2()]);
+        sort(&mut words, &mut slots, gap, comptime![span.ilog2()]);
         sorts -= 1;
         if sorts == 0 {
             break;
         }
         if is_twice {
-            take_high_bits(&mut words, &mut slots);
+            take_high_bits(&mut words, &mut slots, gap);
         }
     }
 
-    deal(&mut words, &mut slots, 0u32, comptime![pattern.lanes.ilog2()]);
+    deal(&mut words, &mut slots, gap, 0u32, comptime![pattern.lanes.ilog2()]);
     #[unroll]
     for index in 0..WORDS {
         let word = words[index as usize];
-        let low = if is_twice { slots[aside(word & PLACE_MASK)] } else { word | comptime![!PLACE_MASK] };
+        let low = if is_twice { slots[aside(gap, word & PLACE_MASK)] } else { word | comptime![!PLACE_MASK] };
         let key = ((word & comptime![!PLACE_MASK]) | (low >> comptime![32 - PLACE_BITS])) ^ u32::MAX;
         let (rank, column) = (share.lane + comptime![index * pattern.lanes], share.segment * span + low % span);
         runs.put(y, &share, share.segment, rank, Entry { key, column }, comptime![kernel.is_last]);
@@ -104,23 +113,23 @@ pub fn network(
 
 /// Sets the sorted words aside, and makes new ones of their keys' high bits and their present places.
 #[cube]
-fn take_high_bits(words: &mut Array<u32>, slots: &mut Shared<[u32]>) {
+fn take_high_bits(words: &mut Array<u32>, slots: &mut Shared<[u32]>, #[comptime] gap: u32) {
     let mut whole = Sequence::<u32>::new();
     #[unroll]
     for index in 0..WORDS as usize {
-        whole.push(slots[aside(words[index] & PLACE_MASK)]);
+        whole.push(slots[aside(gap, words[index] & PLACE_MASK)]);
     }
     sync_cube();
     #[unroll]
     for index in 0..WORDS as usize {
-        slots[SLOTS as usize + own_slot(index, 0u32)] = words[index];
+        slots[comptime![slot_count(gap) as usize] + own_slot(gap, index, 0u32)] = words[index];
         words[index] = (whole[index] & comptime![!PLACE_MASK]) | (UNIT_POS * WORDS + comptime![index as u32]);
     }
 }
 
 /// Sorts each run of `2^levels` places. A thread starts and ends with neighbours.
 #[cube]
-fn sort(words: &mut Array<u32>, slots: &mut Shared<[u32]>, #[comptime] levels: u32) {
+fn sort(words: &mut Array<u32>, slots: &mut Shared<[u32]>, #[comptime] gap: u32, #[comptime] levels: u32) {
     let mut inverted = inversion(WORD_BITS, levels);
     invert(words, inverted);
     #[unroll]
@@ -136,14 +145,14 @@ fn sort(words: &mut Array<u32>, slots: &mut Shared<[u32]>, #[comptime] levels: u
         inverted = wanted;
         if comptime![levels > 2 * WORD_BITS] && level > comptime![2 * WORD_BITS] {
             let highest = comptime![PLACE_BITS - WORD_BITS];
-            deal(words, slots, 0u32, highest);
+            deal(words, slots, gap, 0u32, highest);
             compare_within(words, level, highest, comptime![2 * WORD_BITS], levels);
-            deal(words, slots, highest, WORD_BITS);
+            deal(words, slots, gap, highest, WORD_BITS);
         } else {
-            deal(words, slots, 0u32, WORD_BITS);
+            deal(words, slots, gap, 0u32, WORD_BITS);
         }
         compare_within(words, level, WORD_BITS, WORD_BITS, levels);
-        deal(words, slots, WORD_BITS, 0u32);
+        deal(words, slots, gap, WORD_BITS, 0u32);
         #[unroll]
         for step in 0..WORD_BITS {
             compare(words, comptime![WORD_BITS - 1 - step], WORD_BITS);
@@ -202,30 +211,36 @@ fn compare(words: &mut Array<u32>, #[comptime] bit: u32, #[comptime] down: u32) 
 ///
 /// A thread writes only where it last read, so one barrier is enough.
 #[cube]
-fn deal(words: &mut Array<u32>, slots: &mut Shared<[u32]>, #[comptime] from: u32, #[comptime] to: u32) {
+fn deal(
+    words: &mut Array<u32>,
+    slots: &mut Shared<[u32]>,
+    #[comptime] gap: u32,
+    #[comptime] from: u32,
+    #[comptime] to: u32,
+) {
     #[unroll]
     for index in 0..WORDS as usize {
-        slots[own_slot(index, from)] = words[index];
+        slots[own_slot(gap, index, from)] = words[index];
     }
     sync_cube();
     #[unroll]
     for index in 0..WORDS as usize {
-        words[index] = slots[own_slot(index, to)];
+        words[index] = slots[own_slot(gap, index, to)];
     }
 }
 
 #[cube]
-fn own_slot(#[comptime] index: usize, #[comptime] shift: u32) -> usize {
+fn own_slot(#[comptime] gap: u32, #[comptime] index: usize, #[comptime] shift: u32) -> usize {
     let first = ((UNIT_POS >> shift) << comptime![shift + WORD_BITS]) | (UNIT_POS & comptime![(1u32 << shift) - 1]);
-    slot(first) + comptime![(index << shift) + (index << shift) / 32]
+    slot(gap, first) + comptime![(index << shift) + (index << shift) / 32 * gap as usize]
 }
 
 #[cube]
-fn slot(place: u32) -> usize {
-    (place + place / 32) as usize
+fn slot(#[comptime] gap: u32, place: u32) -> usize {
+    (place + place / 32 * gap) as usize
 }
 
 #[cube]
-fn aside(place: u32) -> usize {
-    SLOTS as usize + slot(place)
+fn aside(#[comptime] gap: u32, place: u32) -> usize {
+    comptime![slot_count(gap) as usize] + slot(gap, place)
 }

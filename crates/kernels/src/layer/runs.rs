@@ -65,12 +65,13 @@ fn first_kernel(call: &Call, keep: usize, target: Target) -> (Pattern, Launcher)
     let least_lanes = if has_few_values || keep > MOST_PICKED { PLANE } else { 1 };
     let row = Pattern::for_row(columns, call.piece_len(&[0]), least_lanes);
     if keep <= MOST_PICKED {
-        match sift::pattern(call).filter(|_| !has_few_values && target.has_warps()) {
+        // It compares floats, whose subnormals a portable driver may flush.
+        match sift::pattern(call).filter(|_| !has_few_values && target == Target::Cuda) {
             Some(pattern) => (pattern, sift::launch),
             None => (pick::pattern(row), pick::launch),
         }
     } else {
-        match sort::pattern(row, columns, keep, has_few_values) {
+        match sort::pattern(row, columns, keep, has_few_values, target) {
             Some(pattern) => (pattern, sort::launch),
             None => (network::pattern(row, columns), network::launch),
         }
@@ -111,10 +112,15 @@ const ZERO_KEY: u32 = 1 << 31;
 
 /// `direction` is as in [`Runs`].
 #[cube]
-pub fn key_of(value: f32, direction: u32) -> u32 {
+pub fn key_of(value: f32, direction: u32, #[comptime] target: Target) -> u32 {
     let size = u32::reinterpret(value) & 0x7fff_ffff;
     let size = select(size > comptime![f32::INFINITY.to_bits()], NAN_SIZE, size);
-    size * select(value < 0f32, 0u32 - direction, direction) + ZERO_KEY
+    let is_negative = if comptime![target == Target::Cuda] {
+        value < 0f32
+    } else {
+        u32::reinterpret(value) >> 31 == 1 && size != NAN_SIZE
+    };
+    size * select(is_negative, 0u32 - direction, direction) + ZERO_KEY
 }
 
 /// The reverse, where great values come first.
@@ -129,7 +135,7 @@ pub fn read_keys(x: &Input, share: &Share, direction: u32, #[comptime] form: For
     let mut keys = Array::<u32>::new(comptime![share.pattern.values()]);
     #[unroll]
     for index in 0..comptime![share.pattern.values()] {
-        keys[index] = select(share.has(index), key_of(values[index], direction), 0u32);
+        keys[index] = select(share.has(index), key_of(values[index], direction, comptime![share.target]), 0u32);
     }
     keys
 }

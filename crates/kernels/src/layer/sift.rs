@@ -176,7 +176,7 @@ fn list_chunks(keys: &mut Shared<[u32]>, x: &Input, share: &Share, direction: u3
         firsts[turn as usize] = select(share.has(index), first, last);
     }
     let chunk = UNIT_POS % turns * comptime![pattern.lanes / turns] + UNIT_POS / turns;
-    keys[chunk as usize] = key_of(own_turns_first(&mut firsts, kernel, target), direction);
+    keys[chunk as usize] = key_of(own_turns_first(&mut firsts, kernel, target), direction, target);
 }
 
 /// A chunk lies in as many lanes as there are turns. They join their values, and each ends with a different turn's.

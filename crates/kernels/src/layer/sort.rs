@@ -14,7 +14,7 @@ use cubecl::prelude::*;
 
 /// The longest segment with no filter.
 const SHORT: usize = 256;
-/// The longest with one. All its values may pass, and then fill 32 KiB.
+/// The longest with one. All its values may pass, and then fill 32 KiB, which only CUDA is sure to have to spare.
 const FILTERED: u32 = 4096;
 /// Entries that a thread compares its own with before it asks whether to go on.
 const BATCH: u32 = 8;
@@ -29,9 +29,10 @@ pub struct Kernel {
 pub type Arguments = Runs;
 
 /// None where counting would take longer than a sorting network.
-pub fn pattern(row: Pattern, columns: usize, keep: usize, has_few_values: bool) -> Option<Pattern> {
+pub fn pattern(row: Pattern, columns: usize, keep: usize, has_few_values: bool, target: Target) -> Option<Pattern> {
     if columns > SHORT {
-        Some(row.with_at_most(FILTERED / row.values() as u32)).filter(|filtered| 2 * keep <= filtered.lanes as usize)
+        let span = if target == Target::Cuda { FILTERED } else { FILTERED / 2 };
+        Some(row.with_at_most(span / row.values() as u32)).filter(|filtered| 2 * keep <= filtered.lanes as usize)
     } else {
         has_few_values.then(|| Pattern::single(columns.next_power_of_two().max(PLANE as usize) as u32))
     }

@@ -10,6 +10,7 @@ mod values;
 pub use knobs::{Knob, Knobs};
 
 use crate::{Launch, Shape, Target};
+use cubecl::ir::{ElemType, FloatKind, features::MmaConfig};
 use cubecl::prelude::KernelBuilder;
 
 /// A launch's buffer may start at a multiple of this within another. No driver asks for more.
@@ -37,6 +38,14 @@ pub struct Matrices {
     pub side: u32,
     /// Whether they load only from arrays of their own type, as Metal's do.
     pub are_typed: bool,
+}
+
+impl Matrices {
+    /// As CubeCL lists them.
+    pub fn config(self) -> MmaConfig {
+        let (half, side) = (ElemType::Float(FloatKind::F16), self.side);
+        MmaConfig { a_type: half, b_type: half, cd_type: ElemType::Float(FloatKind::F32), m: side, k: side, n: side }
+    }
 }
 
 impl Gpu {

@@ -6,7 +6,7 @@
 use super::levels::{Levels, has_levels};
 use crate::Target;
 use crate::target::math::max_or_nan;
-use crate::target::{rounded_product, widen};
+use crate::target::{rounded_product, rounded_quotient, widen};
 use cubecl::prelude::*;
 use kukri_formats::description::{Coding, Integer};
 use kukri_formats::{DType, Format};
@@ -44,16 +44,16 @@ pub fn encode_block(
         let least = comptime![-description.code.bias() as f32];
         let top = comptime![(1u32 << description.code.bits()) - 1];
         if comptime![has_levels(format)] {
-            scale_bits = narrow(levels.search(values, first_with(values, Extreme::Magnitude)));
-            let cells_per_value = 2f32 * inverse(widen(scale_bits, DType::F16, target));
+            scale_bits = narrow(levels.search(values, first_with(values, Extreme::Magnitude), target));
+            let cells_per_value = 2f32 * inverse(widen(scale_bits, DType::F16, target), target);
             #[unroll]
             for i in 0..BLOCK {
                 place_code(&mut words, levels.code(rounded_product(values[i], cells_per_value, target)), i, format);
             }
         } else if comptime![description.offset.is_some()] {
             let low = first_with(values, Extreme::Least);
-            let scale = (first_with(values, Extreme::Greatest) - low) / comptime![top as f32];
-            let per_scale = inverse(scale);
+            let scale = rounded_quotient(first_with(values, Extreme::Greatest) - low, comptime![top as f32], target);
+            let per_scale = inverse(scale, target);
             // With an infinite scale a difference may overflow, and its product would be NaN.
             let base = select(per_scale == 0f32, 0f32, low);
             #[unroll]
@@ -64,8 +64,8 @@ pub fn encode_block(
             scale_bits = narrow(scale);
             offset_bits = narrow(low);
         } else if comptime![description.code.coding == Coding::TwosComplement] {
-            let scale = f32::reinterpret(largest) / comptime![top as f32 + least];
-            let per_scale = inverse(scale);
+            let scale = rounded_quotient(f32::reinterpret(largest), comptime![top as f32 + least], target);
+            let per_scale = inverse(scale, target);
             #[unroll]
             for i in 0..BLOCK {
                 let half =
@@ -77,7 +77,7 @@ pub fn encode_block(
             scale_bits = narrow(scale);
         } else {
             let scale = first_with(values, Extreme::Magnitude) / least;
-            let per_scale = inverse(scale);
+            let per_scale = inverse(scale, target);
             #[unroll]
             for i in 0..BLOCK {
                 let code = u32::cast_from(rounded_product(values[i], per_scale, target) + comptime![0.5 - least]);
@@ -182,8 +182,8 @@ fn magnitude(value: f32) -> u32 {
 
 /// Zero for a scale too small to invert.
 #[cube]
-pub fn inverse(scale: f32) -> f32 {
-    let inverse = 1f32 / scale;
+pub fn inverse(scale: f32, #[comptime] target: Target) -> f32 {
+    let inverse = rounded_quotient(1f32, scale, target);
     select(magnitude(inverse) < INFINITY, inverse, 0f32)
 }
 

@@ -4,6 +4,7 @@
 #![allow(clippy::needless_range_loop)]
 
 use super::encode::{BLOCK, inverse};
+use crate::target::{Target, rounded_quotient};
 use cubecl::prelude::*;
 use kukri_formats::quantize::levels::{CELLS, LEVELS, PEAK_BITS, PLACES, first_cell};
 use kukri_formats::{Format, description::Meaning};
@@ -61,9 +62,9 @@ impl Levels {
     }
 
     /// The best scale of the trials, which [`kukri_formats::quantize::levels`] explains.
-    pub fn search(&self, values: &Sequence<f32>, peak: f32) -> f32 {
+    pub fn search(&self, values: &Sequence<f32>, peak: f32, #[comptime] target: Target) -> f32 {
         let unit = peak / comptime![(1 << PEAK_BITS) as f32];
-        let per_unit = inverse(unit);
+        let per_unit = inverse(unit, target);
         let mut integers = Sequence::<i32>::new();
         #[unroll]
         for i in 0..BLOCK {
@@ -86,7 +87,7 @@ impl Levels {
                 dot += level * integers[i];
                 norm += level * level;
             }
-            let ratio = f32::cast_from(dot) / f32::cast_from(norm);
+            let ratio = rounded_quotient(f32::cast_from(dot), f32::cast_from(norm), target);
             let gain = ratio * f32::cast_from(dot);
             best_ratio = select(gain > best_gain, ratio, best_ratio);
             best_gain = max(gain, best_gain);

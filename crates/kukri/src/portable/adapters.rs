@@ -3,7 +3,7 @@
 use super::Error;
 use crate::{DeviceId, Result};
 use cubecl::device::{MetalDevice, WgpuBackend, WgpuDevice, WgpuDeviceKind};
-use cubecl::ir::features::{MmaConfig, TypeUsage};
+use cubecl::ir::features::TypeUsage;
 use cubecl::ir::{ElemType, FloatKind, UIntKind};
 use cubecl::prelude::Client;
 use kukri_kernels::portable::{Gpu, Matrices};
@@ -16,6 +16,8 @@ pub(super) struct Adapter {
     pub id: DeviceId,
     pub client: Client,
     pub gpu: Gpu,
+    /// The GPU and, on Vulkan, its driver.
+    pub identity: String,
 }
 
 /// The GPUs, discrete ones first, and then a software rasterizer.
@@ -35,11 +37,12 @@ pub(crate) fn list(software: bool) -> Vec<DeviceId> {
 }
 
 pub(super) fn open(id: DeviceId) -> Result<Adapter> {
-    let client = match id {
+    let (client, driver) = match id {
         DeviceId::Vulkan(index) => vulkan(id, index)?,
-        _ if cfg!(target_os = "macos") => {
-            cubecl::Device::metal(MetalDevice::DefaultDevice).map_err(|_| Error::NoDevice(id))?.client()
-        }
+        _ if cfg!(target_os = "macos") => (
+            cubecl::Device::metal(MetalDevice::DefaultDevice).map_err(|_| Error::NoDevice(id))?.client(),
+            String::new(),
+        ),
         _ => return Err(Error::NoMetal.into()),
     };
     let (hardware, features) = (&client.properties().hardware, client.features());
@@ -55,37 +58,36 @@ pub(super) fn open(id: DeviceId) -> Result<Adapter> {
     if let Some((_, what)) = needs.into_iter().find(|(is_met, _)| !is_met) {
         return Err(Error::Lacks { device: id, what }.into());
     }
-    let (half, float) = (ElemType::Float(FloatKind::F16), ElemType::Float(FloatKind::F32));
-    let square = |side| MmaConfig { a_type: half, b_type: half, cd_type: float, m: side, k: side, n: side };
-    let side = [16, 8].into_iter().find(|&side| features.matmul.cmma.contains(&square(side)));
-    let has_halves = has(half, TypeUsage::Arithmetic);
+    let has_halves = has(ElemType::Float(FloatKind::F16), TypeUsage::Arithmetic);
+    let kinds = [16, 8].map(|side| Matrices { side, are_typed: id == DeviceId::Metal });
     let gpu = Gpu {
         least_plane: hardware.plane_size_min,
         widest_plane: hardware.plane_size_max,
         shared_bytes: hardware.max_shared_memory_size.min(64 << 10) as u32,
         has_halves,
-        matrices: side.filter(|_| has_halves).map(|side| Matrices { side, are_typed: id == DeviceId::Metal }),
+        matrices: kinds.into_iter().find(|kind| has_halves && features.matmul.cmma.contains(&kind.config())),
     };
-    Ok(Adapter { id, client, gpu })
+    Ok(Adapter { id, identity: format!("{} {driver}", client.properties().identity.name), client, gpu })
 }
 
 #[cfg(not(feature = "vulkan"))]
-fn vulkan(_id: DeviceId, _index: usize) -> Result<Client> {
+fn vulkan(_id: DeviceId, _index: usize) -> Result<(Client, String)> {
     Err(Error::NoVulkan.into())
 }
 
 #[cfg(feature = "vulkan")]
-fn vulkan(id: DeviceId, index: usize) -> Result<Client> {
+fn vulkan(id: DeviceId, index: usize) -> Result<(Client, String)> {
     use cubecl::wgpu::{RuntimeOptions, Vulkan, WgpuInitError, try_init_setup};
     let device = VULKAN.get(index).ok_or(Error::NoDevice(id))?;
     let failed = |error: WgpuInitError| Error::Runtime { device: id, cause: error.to_string() };
-    match try_init_setup::<Vulkan>(device, RuntimeOptions::try_default().map_err(failed)?) {
+    let driver = match try_init_setup::<Vulkan>(device, RuntimeOptions::try_default().map_err(failed)?) {
+        Ok(setup) => setup.adapter.get_info().driver_info,
         // The program's own CubeCL, or an attempt that failed later on, has opened it already.
-        Ok(_) | Err(WgpuInitError::Registration { .. }) => {}
+        Err(WgpuInitError::Registration { .. }) => String::new(),
         Err(error) => return Err(failed(error).into()),
-    }
+    };
     let client = cubecl::Device::Wgpu(device.clone()).client();
 
     let what = "Vulkan 1.2 with buffer addresses and a memory model";
-    if client.name() == "wgpu<spirv>" { Ok(client) } else { Err(Error::Lacks { device: id, what }.into()) }
+    if client.name() == "wgpu<spirv>" { Ok((client, driver)) } else { Err(Error::Lacks { device: id, what }.into()) }
 }

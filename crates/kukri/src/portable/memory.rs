@@ -162,7 +162,9 @@ impl Portable {
             let turn = self.queue.immediate("copying from the GPU")?;
             let arrival = self.queue.client.read_async(vec![buffer.words(start..start + piece.len())]);
             drop(turn);
-            let words = block_on(arrival).map_err(|error| self.queue.failed(error))?.remove(0);
+            // The runtime marks what a failed launch should have written, and fails every launch that reads it.
+            let words = block_on(arrival).inspect_err(|_| *self.queue.turn() = None);
+            let words = words.map_err(|error| self.queue.failed(error))?.remove(0);
             // One core is slower than the bus.
             let parts = piece.par_chunks_mut(LARGE_BYTES).zip(words[start % 4..].par_chunks(LARGE_BYTES));
             parts.for_each(|(part, from)| part.copy_from_slice(&from[..part.len()]));

@@ -11,7 +11,7 @@ mod weights;
 
 pub(crate) use adapters::list;
 pub(crate) use backend::Portable;
-pub use kukri_kernels::portable::{Gpu, Knob, Knobs};
+pub use kukri_kernels::portable::{Gpu, Knob, Knobs, Matrices};
 pub(crate) use queue::Recording;
 
 use crate::{Device, DeviceId, Result};
@@ -36,24 +36,32 @@ pub enum Error {
     #[error("{device} failed ({cause}): run `kukri check --device {device}`")]
     Runtime { device: DeviceId, cause: String },
     #[error(
-        "{device} failed its self-check, on {what}: choose another device, and report `kukri check --device {device}`"
+        "{device} failed its self-check ({check}): choose another device, and report `kukri check --device {device}`"
     )]
-    SelfCheck { device: DeviceId, what: &'static str },
+    SelfCheck { device: DeviceId, check: String },
     #[error("{0} is not a Metal or Vulkan device: choose one that is")]
     NotPortable(DeviceId),
 }
 
 /// A device is opened, and checked, once in a process.
-pub(crate) fn open(id: DeviceId) -> Result<Device> {
-    static OPEN: LazyLock<Mutex<HashMap<DeviceId, Device>>> = LazyLock::new(Mutex::default);
-    Ok(match OPEN.lock().unwrap().entry(id) {
-        Entry::Occupied(known) => known.get().clone(),
+pub(crate) fn open(id: DeviceId, checks: bool) -> Result<Device> {
+    /// With its identity until it has passed.
+    type Known = (Device, Option<String>);
+    static OPEN: LazyLock<Mutex<HashMap<DeviceId, Known>>> = LazyLock::new(Mutex::default);
+    let mut open = OPEN.lock().unwrap();
+    let (device, unchecked) = match open.entry(id) {
+        Entry::Occupied(known) => known.into_mut(),
         Entry::Vacant(new) => {
-            let device = Device(Arc::new(Portable::new(adapters::open(id)?)));
-            self_check::once(&device)?;
-            new.insert(device).clone()
+            let adapter = adapters::open(id)?;
+            let identity = adapter.identity.clone();
+            new.insert((Device(Arc::new(Portable::new(adapter))), Some(identity)))
         }
-    })
+    };
+    if let Some(identity) = unchecked.as_ref().filter(|_| checks) {
+        self_check::once(device, identity)?;
+        *unchecked = None;
+    }
+    Ok(device.clone())
 }
 
 impl Device {

@@ -61,7 +61,10 @@ impl Queue {
     }
 
     pub fn failed(&self, error: impl ToString) -> crate::Error {
-        let cause = error.to_string().split_whitespace().take(60).collect::<Vec<_>>().join(" ");
+        let report = error.to_string();
+        tracing::debug!(target: "kukri", "{report}");
+        let last = report.rsplit("Caused by:").next().and_then(|last| last.split("Backtrace").next());
+        let cause = last.unwrap_or(&report).split_whitespace().take(40).collect::<Vec<_>>().join(" ");
         Error::Runtime { device: self.id, cause }.into()
     }
 

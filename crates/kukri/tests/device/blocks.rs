@@ -103,7 +103,7 @@ fn heads(device: &Device, case: Case) -> Outcome {
 
 /// Raw or packed on the device, a stack of any bytes gives back the same bytes and values.
 fn pack(device: &Device, format: Format) -> Outcome {
-    let matrix = any_bytes(format, 6 * 19, whole_blocks(format, 801), 0)?;
+    let matrix = any_bytes(device, format, 6 * 19, whole_blocks(format, 801), 0)?;
     for spacing in [Spacing::ALL[0], Spacing::ODD] {
         let blocks = spacing.place(device, &matrix, &[2, 3])?;
         check_weight(blocks.as_weight(), &matrix)?;

@@ -1,7 +1,7 @@
 //! A result's bits depend on its operands alone: not on the batch, earlier calls or other threads.
 
 use crate::case::{Case, FEW_AND_MANY, FORMATS, INT4, assert_same_bits, gaussian_tensor, label, nan_tensor};
-use crate::{Outcome, Suite};
+use crate::{Outcome, Suite, on_portable};
 use kukri::{DType, Device, Format, Linear, Matrix, Precision, Tensor, Weight, linear};
 use rayon::prelude::*;
 
@@ -13,10 +13,14 @@ pub fn register(suite: &mut Suite) {
     let drafts = FORMATS.map(|format| (label(format), Case::new(format, DRAFT).dtype(DType::F32)));
     let exact = Case { precision: Precision::Exact, ..Case::new(Format::Q4_K, DRAFT).dtype(DType::F32) };
     for (name, case) in drafts.into_iter().chain([("bf16".into(), Case::new(INT4, DRAFT)), ("exact".into(), exact)]) {
-        suite.add(format!("determinism::alone_and_among_16::{name}"), move |device| {
-            let cases = [(200, 8192), (2051, 576)].map(|(n, k)| case.shape(n, k));
-            cases.into_iter().try_for_each(|case| alone_and_among(device, case, &case.matrix()?))
-        });
+        suite.add_where(
+            |it| !on_portable(it),
+            format!("determinism::alone_and_among_16::{name}"),
+            move |device| {
+                let cases = [(200, 8192), (2051, 576)].map(|(n, k)| case.shape(n, k));
+                cases.into_iter().try_for_each(|case| alone_and_among(device, case, &case.matrix()?))
+            },
+        );
     }
     for m in FEW_AND_MANY {
         let case = Case::new(Format::Q4_K, m).dtype(DType::F32).shape(384, 4096);

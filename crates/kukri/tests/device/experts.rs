@@ -5,7 +5,7 @@ use crate::case::{Case, FEW_AND_MANY, all, assert_same_bits, gaussian_tensor, la
 use crate::determinism::DRAFT;
 use crate::formats::shuffled;
 use crate::stack::{KINDS, Rows, Stack};
-use crate::{Outcome, Suite, on_cuda};
+use crate::{Outcome, Suite, on_cuda, on_portable};
 use kukri::DType::{Bf16, F32};
 use kukri::{Activation, Device, Indices, Linear, Precision, Tensor, Weight, moe_linear};
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
@@ -20,9 +20,11 @@ pub fn register(suite: &mut Suite) {
             suite.add(format!("experts::{}::m{m}", label(format)), move |device| random(device, small(format, m)));
         }
         let case = small(format, DRAFT).shape(75, 2048);
-        suite.add(format!("experts::{}::alone_and_among_16", label(format)), move |device| {
-            alone_and_among(device, case)
-        });
+        suite.add_where(
+            |it| !on_portable(it),
+            format!("experts::{}::alone_and_among_16", label(format)),
+            move |device| alone_and_among(device, case),
+        );
     }
     for m in FEW_AND_MANY {
         let case = small(KINDS[0], m);

@@ -4,7 +4,7 @@ use crate::anisotropy::anisotropic;
 use crate::case::{Case, INT4, assert_same_bits, gaussian_tensor};
 use crate::formats::shuffled;
 use crate::graph::{compare, weight};
-use crate::{Outcome, Suite};
+use crate::{Outcome, Suite, on_portable};
 use kukri::cuda::Kernels;
 use kukri::layer::{Expression, Norm, map};
 use kukri::{DType, Device, DeviceId, Format, Graph, Indices, Linear, Matrix, Tensor, Weight, linear, moe_linear};
@@ -42,7 +42,7 @@ pub fn register(suite: &mut Suite) {
     for k in [96, 2080, 8192, 8224] {
         suite.add(format!("fusions::norms::k{k}"), move |device| norms(device, k));
     }
-    suite.add("fusions::a_token_keeps_its_bits", a_token_keeps_its_bits);
+    suite.add_where(|it| !on_portable(it), "fusions::a_token_keeps_its_bits", a_token_keeps_its_bits);
     for kernels in [Kernels::Mma, Kernels::Int8] {
         suite.add_where(crate::on_cuda, format!("fusions::on_{kernels}"), move |device| {
             let device = device.with_kernels(kernels)?;

@@ -25,6 +25,7 @@ mod layers;
 mod lookup;
 mod memory;
 mod multistage;
+mod portable;
 mod properties;
 mod quantize;
 mod ragged;
@@ -64,6 +65,7 @@ fn main() -> ExitCode {
     lookup::register(&mut suite);
     memory::register(&mut suite);
     multistage::register(&mut suite);
+    portable::register(&mut suite);
     properties::register(&mut suite);
     quantize::register(&mut suite);
     ragged::register(&mut suite);
@@ -82,6 +84,15 @@ fn on_cpu(target: &str) -> bool {
 
 fn on_cuda(target: &str) -> bool {
     target == "cuda"
+}
+
+/// Metal and Vulkan, which promise neither subnormal floats, nor the same bits in a batch, nor buffers of 4 GiB.
+fn on_portable(target: &str) -> bool {
+    ["metal", "vulkan"].contains(&target)
+}
+
+fn keeps_subnormals(device: &Device) -> bool {
+    device.portable_settings().is_err()
 }
 
 struct Target {
@@ -115,7 +126,7 @@ impl Suite {
         // The first that is present, which may be a software rasterizer.
         let id =
             Device::list().unwrap_or_default().into_iter().find(|id| !matches!(id, DeviceId::Cpu | DeviceId::Cuda(_)));
-        let open = |id| Device::open(id).map_err(|error| error.to_string());
+        let open = |id| Device::open_unchecked(id).map_err(|error| error.to_string());
         let name = if cfg!(target_os = "macos") { "metal" } else { "vulkan" };
         let absent = id.is_none() && std::env::var_os("KUKRI_REQUIRE_VULKAN").is_none();
         let gpu = Target { name, device: open(id.unwrap_or(DeviceId::Vulkan(0))), absent };

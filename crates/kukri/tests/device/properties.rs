@@ -26,7 +26,7 @@ pub fn register(suite: &mut Suite) {
             name("any_bytes_survive_packing"),
             move |device| {
                 for_all(count, (1..100usize, 1..1500usize, any::<u64>()), |(n, k, seed)| {
-                    weights::check(device, &weights::any_bytes(format, n, whole_blocks(format, k), seed)?)
+                    weights::check(device, &weights::any_bytes(device, format, n, whole_blocks(format, k), seed)?)
                 })
             },
         );

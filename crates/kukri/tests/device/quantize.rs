@@ -1,7 +1,7 @@
 //! A device writes raw blocks with the very bits of the host's quantizers, and writes nothing else.
 
 use crate::case::{assert_refused, gaussian, gaussian_tensor};
-use crate::{Outcome, Suite, on_cuda};
+use crate::{Outcome, Suite, keeps_subnormals, on_cuda};
 use kukri::ops::QuantizeOp;
 use kukri::{Blocks, DType, Device, Format, Matrix, Tensor};
 
@@ -22,12 +22,12 @@ pub fn register(suite: &mut Suite) {
 }
 
 /// Runs of 32 values, each of its own size, from subnormal to near the end of f16. Some are coarse, so that they tie.
-fn varied(len: usize) -> Vec<f32> {
+fn varied(device: &Device, len: usize) -> Vec<f32> {
     const SIZES: [f32; 11] = [1.0, 0.02, 1e4, 3e-5, 1e-7, 1e-20, 1e-35, 1e-37, 1e-39, 1e-44, 0.0];
     let vary = |(index, normal): (usize, f32)| {
         let run = index / 32;
         let shaped = [normal, normal.powi(3) / 20.0, (normal * 2.0).round(), normal.abs().floor(), -1.0][run % 5];
-        shaped * SIZES[run % SIZES.len()]
+        shaped * Some(SIZES[run % SIZES.len()]).filter(|&size| size > 1e-30 || keeps_subnormals(device)).unwrap_or(0.0)
     };
     gaussian(len, 0).into_iter().enumerate().map(vary).collect()
 }
@@ -52,7 +52,7 @@ fn check(format: Format, x: &Tensor, strides: &[usize], offset: usize) -> Outcom
 
 fn has_the_hosts_bits(device: &Device, format: Format, dtype: DType) -> Outcome {
     for (rows, columns) in [(1, 32), (1, 1024), (129, 32), (7, 576), (301, 4096)] {
-        let x = Tensor::from_f32(device, &varied(rows * columns), &[rows, columns], dtype)?;
+        let x = Tensor::from_f32(device, &varied(device, rows * columns), &[rows, columns], dtype)?;
         check(format, &x, &[format.row_bytes(columns)?], 0)?;
     }
     Ok(())
@@ -60,7 +60,7 @@ fn has_the_hosts_bits(device: &Device, format: Format, dtype: DType) -> Outcome 
 
 fn views(device: &Device, format: Format, dtype: DType) -> Outcome {
     let (shape, row) = ([2, 3, 11, 96], format.row_bytes(96)?);
-    let all = Tensor::from_f32(device, &varied(1 << 15), &[1 << 15], dtype)?;
+    let all = Tensor::from_f32(device, &varied(device, 1 << 15), &[1 << 15], dtype)?;
     // Contiguous; heads and tokens swapped, with gaps; broadcast; misaligned; transposed.
     let inputs = [
         ([3168, 1056, 96, 1], 0),

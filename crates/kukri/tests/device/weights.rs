@@ -1,7 +1,7 @@
 //! Packing loses nothing, and dequantization is exact.
 
 use crate::case::{assert_same_bits, label, whole_blocks};
-use crate::{Outcome, Suite, on_cpu};
+use crate::{Outcome, Suite, keeps_subnormals, on_cpu};
 use kukri::{Device, Format, Matrix, Weight};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
@@ -19,7 +19,7 @@ pub fn register(suite: &mut Suite) {
                 for (n, k) in SHAPES {
                     let k = whole_blocks(format, k);
                     check(device, &Matrix::random(format, n, k, 0)?)?;
-                    check(device, &any_bytes(format, n, k, 0)?)?;
+                    check(device, &any_bytes(device, format, n, k, 0)?)?;
                 }
                 Ok(())
             },
@@ -28,10 +28,17 @@ pub fn register(suite: &mut Suite) {
 }
 
 /// Its scales take every kind of value: negative, subnormal, infinite and NaN.
-pub fn any_bytes(format: Format, n: usize, k: usize, seed: u64) -> Outcome<Matrix<'static>> {
+///
+/// Where the device may flush, none is so small that a weight would be a subnormal f32. No f16 is.
+pub fn any_bytes(device: &Device, format: Format, n: usize, k: usize, seed: u64) -> Outcome<Matrix<'static>> {
     let mut bytes = vec![0; n * format.row_bytes(k)?];
     SmallRng::seed_from_u64(seed).fill_bytes(&mut bytes);
-    Ok(Matrix::new(format, n, k, bytes)?)
+    let (matrix, is_tiny) = (Matrix::new(format, n, k, bytes)?, |value: f32| value != 0.0 && value.abs() < 1e-30);
+    Ok(if keeps_subnormals(device) {
+        matrix
+    } else {
+        matrix.map_floats(|_, value| if is_tiny(value) { 1.0 } else { value })
+    })
 }
 
 pub fn check(device: &Device, matrix: &Matrix) -> Outcome {

@@ -39,6 +39,18 @@ impl Suite {
     fn add_for_each_device(&mut self, name: impl Display, test: impl Fn(&Device) -> Outcome + Copy + Send + 'static) {
         self.add(format!("cpu::{name}"), move || test(&Device::cpu()));
         self.add_unless(lacks_gpu(), format!("cuda::{name}"), move || test(&Device::cuda(0)?));
+        // Only CUDA and the CPU promise those.
+        if !name.to_string().contains("same_bits") {
+            let id = Device::list()
+                .unwrap_or_default()
+                .into_iter()
+                .find(|id| matches!(id, DeviceId::Metal | DeviceId::Vulkan(_)));
+            let is_absent = id.is_none() && std::env::var_os("KUKRI_REQUIRE_VULKAN").is_none();
+            let api = if cfg!(target_os = "macos") { "metal" } else { "vulkan" };
+            self.add_unless(is_absent, format!("{api}::{name}"), move || {
+                test(&Device::open(id.unwrap_or(DeviceId::Vulkan(0)))?)
+            });
+        }
     }
 }
 

@@ -53,7 +53,7 @@ pub struct Args {
     #[arg(long, value_parser = extent())]
     pub window: Option<usize>,
 
-    /// cpu, cuda or cuda:INDEX [default: the first GPU, or else the CPU]
+    /// cpu, cuda[:INDEX], metal or vulkan[:INDEX] [default: the first GPU, or else the CPU]
     #[arg(long)]
     pub device: Option<DeviceId>,
     #[command(flatten)]

@@ -71,7 +71,7 @@ pub struct Flags {
     /// Also time the plain loop, on one core and at a size that takes under a second
     #[arg(long)]
     pub naive: bool,
-    /// cpu, cuda or cuda:INDEX [default: the first GPU, or else the CPU]
+    /// cpu, cuda[:INDEX], metal or vulkan[:INDEX] [default: the first GPU, or else the CPU]
     #[arg(long)]
     pub device: Option<DeviceId>,
     #[command(flatten)]

@@ -24,7 +24,7 @@ pub struct Args {
     /// The values that top-k keeps, and the experts that route and mix use, at most
     #[arg(long, value_parser = extent(), default_value = "8")]
     pub top: usize,
-    /// cpu, cuda or cuda:INDEX [default: the first GPU, or else the CPU]
+    /// cpu, cuda[:INDEX], metal or vulkan[:INDEX] [default: the first GPU, or else the CPU]
     #[arg(long)]
     pub device: Option<DeviceId>,
     #[command(flatten)]

@@ -15,7 +15,7 @@ pub struct Args {
     /// Also draw the chart
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
-    /// cpu, cuda or cuda:INDEX [default: the first GPU, or else the CPU]
+    /// cpu, cuda[:INDEX], metal or vulkan[:INDEX] [default: the first GPU, or else the CPU]
     #[arg(long)]
     device: Option<DeviceId>,
     #[command(flatten)]

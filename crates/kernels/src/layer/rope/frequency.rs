@@ -4,7 +4,7 @@
 use super::{PAIR_BITS, Settings};
 use crate::arguments::arguments;
 use crate::target::math::reciprocal;
-use crate::target::{Target, rounded_product};
+use crate::target::{Target, as_computed, product_less, rounded_product};
 use cubecl::prelude::*;
 
 arguments! {
@@ -56,7 +56,7 @@ pub fn frequencies(
             }
         }
         let steps = min(max(first + i, settings.ramp_first) - settings.ramp_first, settings.ramp_len);
-        let ramp = settings.ramp_start.plus(&settings.ramp_slope.times(f32::cast_from(steps), 0f32, target));
+        let ramp = settings.ramp_start.plus(&settings.ramp_slope.times(f32::cast_from(steps), 0f32, target), target);
         frequencies.push(ramp.times(own_high, own_low, target));
     }
     frequencies
@@ -66,25 +66,32 @@ pub fn frequencies(
 impl Double {
     fn times(&self, high: f32, low: f32, #[comptime] target: Target) -> Double {
         let product = rounded_product(self.high, high, target);
-        Double { high: product, low: fma(self.low, high, fma(self.high, low, fma(self.high, high, -product))) }
+        Double {
+            high: product,
+            low: fma(self.low, high, fma(self.high, low, product_less(self.high, high, product, target))),
+        }
     }
 
-    fn plus(&self, other: &Double) -> Double {
-        let sum = self.high + other.high;
-        let taken = sum - self.high;
-        let lost = (self.high - (sum - taken)) + (other.high - taken);
+    fn plus(&self, other: &Double, #[comptime] target: Target) -> Double {
+        let sum = as_computed(self.high + other.high, target);
+        let taken = as_computed(sum - self.high, target);
+        let own = as_computed(self.high - as_computed(sum - taken, target), target);
+        let lost = own + as_computed(other.high - taken, target);
         Double { high: sum, low: lost + self.low + other.low }
     }
 
     pub fn over(&self, divisor: f32, #[comptime] target: Target) -> Double {
         let inverse = reciprocal(divisor, target);
         let high = rounded_product(self.high, inverse, target);
-        Double { high, low: rounded_product(fma(-high, divisor, self.high) + self.low, inverse, target) }
+        Double {
+            high,
+            low: rounded_product(product_less(-high, divisor, -self.high, target) + self.low, inverse, target),
+        }
     }
 
     /// What is left of the turns at `position` once the whole ones are dropped.
     pub fn angle(&self, position: f32, #[comptime] target: Target) -> f32 {
         let turns = self.times(position, 0f32, target);
-        turns.high - f32::round(turns.high) + turns.low
+        as_computed(turns.high - f32::round(turns.high), target) + turns.low
     }
 }

@@ -16,7 +16,7 @@ pub fn register(suite: &mut Suite) {
     suite.add_where(on_cuda, "layers::graphs", graphs);
     suite.add_where(on_cuda, "layers::chains", chains);
     // The CPU's instruction sets share all addressing.
-    suite.add_where(|target| !target.ends_with("_cpu"), "layers::large::strides", large_strides);
+    suite.add_where(|target| ["cpu", "cuda"].contains(&target), "layers::large::strides", large_strides);
     suite.add_where(on_cuda, "layers::large::count", large_count);
 }
 

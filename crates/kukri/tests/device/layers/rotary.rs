@@ -2,7 +2,7 @@
 
 use super::Layout::{self, Gaps, Odd, Plain};
 use crate::case::{assert_same_bits, gaussian};
-use crate::{Outcome, Suite, on_cpu, on_cuda};
+use crate::{Outcome, Suite};
 use kukri::DType::{Bf16, F16, F32};
 use kukri::layer::{Norm, Pairing, Rope, RopeOptions, Sections, Yarn, copy, scatter, scatter_blocks};
 use kukri::{Blocks, DType, Device, DeviceId, Format, Graph, Indices, Tensor};
@@ -63,11 +63,10 @@ pub fn register(suite: &mut Suite) {
         ("prompt", Case { tokens: 1700, heads: [7, 5], ..qwen }),
         ("prompt_into_blocks", Case { tokens: 1700, heads: [5, 5], caches: [Format::Q8_0; 2], steps: 3, ..llama }),
     ];
-    let fuses = |target: &str| on_cuda(target) || on_cpu(target);
     for (name, case) in cases {
-        suite.add_where(fuses, format!("layers::rotary::{name}"), move |gpu| check(gpu, case));
+        suite.add(format!("layers::rotary::{name}"), move |gpu| check(gpu, case));
     }
-    suite.add_where(fuses, "layers::rotary::nothing_moves_past_a_write", nothing_moves_past_a_write);
+    suite.add("layers::rotary::nothing_moves_past_a_write", nothing_moves_past_a_write);
 }
 
 enum Cache {
@@ -131,8 +130,9 @@ fn check(gpu: &Device, case: Case) -> Outcome {
     let caches = || Outcome::Ok([Cache::new(gpu, case.caches[0], case)?, Cache::new(gpu, case.caches[1], case)?]);
     let (fused, apart) = (caches()?, caches()?);
     let (graph, queries) = Graph::record(gpu, || layer(&fused))?;
-    // The CPU keeps apart the steps that round to 16 bits in between.
-    if dtype == F32 || gpu.id() != DeviceId::Cpu {
+    // The CPU keeps apart the steps that round to 16 bits in between, and narrow planes leave the norms out.
+    let has_narrow_planes = gpu.portable_settings().is_ok_and(|(gpu, _)| gpu.least_plane < 32);
+    if (dtype == F32 || gpu.id() != DeviceId::Cpu) && !has_narrow_planes {
         assert_eq!(graph.step_count(), case.steps);
     }
     graph.run()?;
