@@ -68,7 +68,7 @@ pub struct BufferType {
     pub name: extern "C" fn(&BufferType) -> *const c_char,
     pub allocate: extern "C" fn(&'static BufferType, usize) -> *mut Buffer,
     pub alignment: extern "C" fn(&BufferType) -> usize,
-    pub max_size: Unused<1>,
+    pub max_size: Option<extern "C" fn(&BufferType) -> usize>,
     pub room: Option<extern "C" fn(&BufferType, &Tensor) -> usize>,
     pub is_host: extern "C" fn(&BufferType) -> bool,
     pub device: *const Device,

@@ -11,7 +11,7 @@ use std::slice;
 
 pub fn buffer_type(device: &abi::Device) -> abi::BufferType {
     let context = device.context;
-    abi::BufferType { name, allocate, alignment, max_size: [0], room: Some(room), is_host, device, context }
+    abi::BufferType { name, allocate, alignment, max_size: Some(max_size), room: Some(room), is_host, device, context }
 }
 
 pub fn is_own(buffer_type: &abi::BufferType) -> bool {
@@ -24,6 +24,11 @@ extern "C" fn name(buffer_type: &abi::BufferType) -> *const c_char {
 
 pub extern "C" fn alignment(_: &abi::BufferType) -> usize {
     Memory::ALIGNMENT
+}
+
+/// ggml spreads a model over as many buffers as it takes.
+extern "C" fn max_size(buffer_type: &abi::BufferType) -> usize {
+    Card::of(buffer_type.context).device.buffer_limit()
 }
 
 extern "C" fn room(buffer_type: &abi::BufferType, tensor: &abi::Tensor) -> usize {

@@ -35,7 +35,7 @@ impl Card {
     pub fn open(index: usize, id: DeviceId) -> Result<&'static Card> {
         let device = Device::open(id)?;
         let (info, text) = (device.info()?, |text: String| CString::new(text).unwrap_or_default());
-        if id != DeviceId::Cpu {
+        if matches!(id, DeviceId::Cuda(_)) {
             // A card that is too old, or a missing NVRTC, shows here and not at the first token.
             device.gpu()?;
         }

@@ -13,7 +13,7 @@ struct Pinned {
 
 pub fn buffer_type(device: &abi::Device) -> abi::BufferType {
     let (context, alignment) = (device.context, buffer::alignment);
-    abi::BufferType { name, allocate, alignment, max_size: [0], room: None, is_host, device, context }
+    abi::BufferType { name, allocate, alignment, max_size: None, room: None, is_host, device, context }
 }
 
 extern "C" fn name(buffer_type: &abi::BufferType) -> *const c_char {

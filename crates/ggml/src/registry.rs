@@ -10,6 +10,8 @@ use std::sync::OnceLock;
 
 /// How many devices the CPU adds, after the GPUs.
 const CPU_VARIABLE: &str = "KUKRI_GGML_CPU";
+/// Names the devices to take in place of the GPUs, such as `vulkan:0,vulkan:1`.
+const DEVICES_VARIABLE: &str = "KUKRI_GGML_DEVICES";
 /// From this many tokens on, a product is worth sending its weights over the bus for, as ggml's CUDA backend reckons.
 const OFFLOAD_TOKENS: usize = 32;
 
@@ -40,9 +42,13 @@ pub fn cards() -> &'static [&'static Card] {
 fn open_all() -> Result<Vec<&'static Card>, String> {
     let count = std::env::var(CPU_VARIABLE).map_or(Ok(0), |text| text.parse::<u8>());
     let cpus = count.map_err(|_| format!("{CPU_VARIABLE} is not a count of devices: set it to 1, or unset it"))?;
-    let gpus = Device::list().map_err(|error| error.to_string())?.into_iter().filter(|&id| id != DeviceId::Cpu);
+    let gpus = match std::env::var(DEVICES_VARIABLE) {
+        Ok(names) => names.split(',').map(|name| name.trim().parse()).collect(),
+        Err(_) => Device::gpus(),
+    };
+    let gpus = gpus.map_err(|error| error.to_string())?.into_iter();
     let ids: Vec<DeviceId> = gpus.chain((0..cpus).map(|_| DeviceId::Cpu)).collect();
-    let mut cause = format!("there is no NVIDIA GPU: set {CPU_VARIABLE}=1 to try it on the CPU");
+    let mut cause = format!("there is no GPU that this build can use: set {CPU_VARIABLE}=1 to try it on the CPU");
     let mut cards = Vec::new();
     for (index, id) in ids.into_iter().enumerate() {
         match Card::open(index, id) {

@@ -1,11 +1,17 @@
-//! The portable kernels lower to Metal, which needs no Mac.
+//! The portable kernels lower to Metal within an Apple GPU's limits, which needs no Mac.
+
+mod metal_limits;
 
 use kukri_formats::{DType, Format};
 use kukri_kernels::packed::{self, Layout, Lookup};
-use kukri_kernels::portable::Gpu;
-use kukri_kernels::{Architecture, Kernel, layer, quantize};
+use kukri_kernels::linear::Prologue;
+use kukri_kernels::portable::product::{Call, Member, Weights};
+use kukri_kernels::portable::{Gpu, Knobs, splice};
+use kukri_kernels::{Architecture, Kernel, Target, layer, quantize};
 use kukri_ops::layer::{DeltaOp, DeltaViews, Expression, LayerOp, NormKind, Order, Pairing, RopeOptions, Router};
-use kukri_ops::{Result, View};
+use kukri_kernels::layer::rotary::{self, Chain};
+use kukri_ops::{LinearOp, LinearOptions, LinearViews, Precision, Result, View, WeightView};
+use std::collections::HashSet;
 
 fn portable_kernels(format: Format) -> [Kernel; 4] {
     let layout = Layout::new(format);
@@ -36,28 +42,62 @@ fn layer_kernels() -> Result<Vec<Kernel>> {
         LayerOp::route(Router { used: 2, normalize: false }, &x, &words(&[8, 4])?)?,
         LayerOp::mix(&x, &ids, Some(&ids), &ids)?,
     ];
-    let launches = ops.into_iter().flat_map(|op| layer::Call { op, addresses: [0; 5] }.plan().launches);
+    let call = |op| layer::Call { op, addresses: [0; 5] };
+    let norm = Some(call(LayerOp::norm(NormKind::Rms, 0.0, &heads, [None; 2], &heads)?));
+    let chain = Chain { norm, rope: Some(call(LayerOp::rope(neox, &heads, &ids, None, &heads)?)), scatter: None };
+    let (joined, _) = rotary::launch(&[chain]).expect("the kernel takes a norm and RoPE");
+    let launches = ops.into_iter().flat_map(|op| call(op).plan_for(Target::Portable(Gpu::APPLE)).launches).chain([joined]);
     let (format, from) = (Format::Q8_0, DType::F32);
-    let scatter = quantize::Kernel { format, from, wide_loads: true, store_bytes: 8, shares: true, scatters: true };
+    let scatter = quantize::Kernel { format, from, wide_loads: true, store_bytes: 2, shares: false, scatters: true };
     let (k, state, snapshots) = (&words(&[1, 2, 1, 8])?, &words(&[1, 1, 8, 8])?, &words(&[1, 1, 1, 8, 8])?);
     let rule = DeltaOp::new(DeltaViews { q: k, k, v: k, gate: k, rate: &words(&[1])?, state, y: k, snapshots })?;
     let launches = launches.chain([layer::delta::launch(&rule, [0; 8]).0]);
     Ok(launches.map(|launch| launch.kernel).chain([Kernel::Quantize(scatter)]).collect())
 }
 
+/// With `experts` the weight is a stack. Otherwise there are that many `members`, after a norm.
+fn product_kernels(format: Format, m: usize, precision: Precision, experts: bool, members: usize) -> Result<Vec<Kernel>> {
+    let floats = |shape: &[usize]| View::contiguous(DType::F32, shape);
+    let (shape, outputs): (&[usize], &[usize]) = if experts { (&[8, 4096, 4096], &[m, 2, 4096]) } else { (&[4096, 4096], &[m, 4096]) };
+    let (x, ids, y) = (floats(&[m, 4096])?, floats(&[m, 2])?, floats(outputs)?);
+    let views = LinearViews { x: &x, ids: experts.then_some(&ids), bias: None, residual: (!experts).then_some(&y), y: &y };
+    let op = LinearOp::new(WeightView::packed(format, shape)?, views, LinearOptions { activation: None, precision })?;
+    let member = Member { op, weights: Weights { tiles: 0, codebook: 0, reach: 0, columns: None }, bias: 0, residual: 0, y: 0 };
+    let prologue = Prologue::Norm(DType::F32);
+    let call = Call { members: vec![member; members], x: 0, ids: 0, prologue, other: 0, other_byte: 0, epsilon: 0.0 };
+    Ok(call.program(Gpu::APPLE, &Knobs::new(Gpu::APPLE)).launches.into_iter().map(|(launch, _)| launch.kernel).collect())
+}
+
+/// Returns how many use matrices.
+fn check_all(kernels: impl IntoIterator<Item = Kernel>) -> usize {
+    let kernels: HashSet<Kernel> = kernels.into_iter().collect();
+    kernels.into_iter().filter(|kernel| metal_limits::check(kernel).contains("simdgroup_multiply_accumulate")).count()
+}
+
 #[test]
-fn portable_kernels_emit_metal_with_no_ptx() {
-    for kernel in Format::variety().flat_map(portable_kernels).chain(layer_kernels().unwrap()) {
-        let (source, _) = kernel.metal_source(Gpu::APPLE).expect("the kernel is portable");
-        let entry = format!("void {}", kernel.shape().name);
-        assert!(source.contains("[[kernel]]") && source.contains(&entry), "{kernel:?} has no entry:\n{source}");
-        assert!(!has_ptx(&source), "{kernel:?} holds PTX:\n{source}");
-    }
+fn packing_and_layers_fit_an_apple_gpu() {
+    let splice = splice::launch(0..1, None).kernel;
+    assert_eq!(check_all(Format::variety().flat_map(portable_kernels).chain(layer_kernels().unwrap()).chain([splice])), 0);
+}
+
+#[test]
+fn products_of_few_tokens_fit_an_apple_gpu() {
+    let fast = Format::variety().map(|format| product_kernels(format, 1, Precision::Fast, false, 1));
+    let others = [(8, Precision::Fast, 3), (1, Precision::Exact, 1), (512, Precision::Exact, 1)];
+    let others = others.map(|(m, precision, members)| product_kernels(Format::Q4_K, m, precision, false, members));
+    assert_eq!(check_all(fast.chain(others).flat_map(Result::unwrap)), 0);
+}
+
+#[test]
+fn tiled_products_fit_an_apple_gpu() {
+    let formats = Format::variety().map(|format| product_kernels(format, 16, Precision::Fast, false, 1));
+    let others = [(false, 3), (true, 1)].map(|(experts, members)| product_kernels(Format::Q4_K, 512, Precision::Fast, experts, members));
+    assert_eq!(check_all(formats.chain(others).flat_map(Result::unwrap)), Format::variety().count() + 2);
 }
 
 #[test]
 fn the_same_kernel_holds_ptx_on_cuda() {
-    assert!(has_ptx(&portable_kernels(Format::Q4_0)[0].cuda_source(Architecture::HOPPER)));
+    assert!(metal_limits::has_ptx(&portable_kernels(Format::Q4_0)[0].cuda_source(Architecture::HOPPER)));
 }
 
 #[test]
@@ -65,6 +105,3 @@ fn a_cuda_kernel_has_no_metal_source() {
     assert_eq!(Kernel::MultiplyCeiling.metal_source(Gpu::APPLE), None);
 }
 
-fn has_ptx(source: &str) -> bool {
-    source.split(|c: char| !c.is_alphanumeric()).any(|word| word == "asm")
-}

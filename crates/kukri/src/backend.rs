@@ -115,6 +115,8 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn quantize(&self, op: &QuantizeOp, x: &Storage, ids: Option<&Storage>, blocks: &Storage) -> Result<()>;
     /// There is at least one output.
     fn linear(&self, op: &LinearOp, operands: &LinearOperands) -> Result<()>;
+    /// The memory of such a product's packed weight, and on a GPU of its scratch.
+    fn product_bytes(&self, op: &LinearOp, operands: &LinearOperands) -> Result<usize>;
     /// There is at least one output.
     fn attention(&self, op: &AttentionOp, operands: &AttentionOperands) -> Result<()>;
     /// There is at least one output. The buffers are in the order that `op` documents.

@@ -86,6 +86,16 @@ impl<'a> Linear<'a> {
         x.device.submit(Op::Linear(op), &operands.inputs(), operands.y)
     }
 
+    /// The most memory that [`Linear::apply_into`] holds at once: the weight, `x`, `y` and a GPU's scratch.
+    ///
+    /// `None` for raw blocks, and where there is nothing to write.
+    pub fn peak_bytes(&self, x: &Tensor, y: &Tensor) -> Result<Option<usize>> {
+        let (op, operands) = self.validate(x, y)?;
+        operands.inputs().into_iter().flatten().chain([operands.y]).try_for_each(|it| it.settled().map(drop))?;
+        let own = (op.m() > 0 && op.weight.raw_offset().is_none()).then(|| x.device.0.product_bytes(&op, &operands));
+        Ok(own.transpose()?.map(|own| own + x.view.byte_span().len() + y.view.byte_span().len()))
+    }
+
     pub(crate) fn validate(&self, x: &'a Tensor, y: &'a Tensor) -> Result<(LinearOp, LinearOperands<'a>)> {
         let Linear { weight, ids, bias, residual, options, .. } = *self;
         let inputs = [("x", Some(x)), ("the tensor of ids", ids), ("the bias", bias), ("the residual", residual)];

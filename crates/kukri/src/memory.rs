@@ -142,6 +142,14 @@ impl Device {
 }
 
 impl Tensor {
+    /// A copy on any device, at the same strides.
+    pub fn to_device(&self, device: &Device) -> Result<Tensor> {
+        let (own, bytes) = (self.memory(), self.view.byte_span().len());
+        let copy = Memory::unwritten(device, bytes)?;
+        copy.copy_from(&own)?;
+        copy.tensor(self.dtype(), self.shape(), self.strides())
+    }
+
     /// The bytes from the first element to the last.
     pub fn memory(&self) -> Memory {
         Memory { device: self.device.clone(), storage: self.storage.part(self.view.byte_span()) }

@@ -38,9 +38,9 @@ pub struct Flags {
     #[arg(long, value_delimiter = ',', value_parser = |text: &str| choose(&SHIFTS, text), default_value = "zero-point")]
     shift: Vec<Shift>,
 
-    /// cpu, cuda[:INDEX], metal or vulkan[:INDEX] [default: the first GPU, or else the CPU]
-    #[arg(long)]
-    device: Option<DeviceId>,
+    /// cpu, cuda[:INDEX], metal or vulkan[:INDEX] [default: the first GPU, or else the CPU]. Several are compared side by side
+    #[arg(long, value_delimiter = ',')]
+    device: Vec<DeviceId>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -62,8 +62,8 @@ const SHIFTS: [(&str, Shift); 3] =
     [("symmetric", Shift::Symmetric), ("zero-point", Shift::ZeroPoint), ("bias", Shift::Bias)];
 
 impl Flags {
-    pub fn device(&self) -> kukri::Result<Device> {
-        self.device.map_or_else(Device::best, Device::open)
+    pub fn devices(&self) -> kukri::Result<Vec<Device>> {
+        if self.device.is_empty() { Ok(vec![Device::best()?]) } else { self.device.iter().copied().map(Device::open).collect() }
     }
 
     /// The formats in which to make weights for activations of `dtype`.

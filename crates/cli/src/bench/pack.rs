@@ -44,17 +44,18 @@ const COLUMNS: &[Column<Row>] = &[
 ];
 
 pub fn run(args: &Args, output: Output) -> Result<()> {
-    let (device, weights) = (args.flags.device()?, args.flags.random_weights(DType::F16)?);
+    let (devices, weights) = (args.flags.devices()?, args.flags.random_weights(DType::F16)?);
+    let cases = Vec::from_iter(weights.iter().flat_map(|&weight| devices.iter().map(move |device| (weight, device))));
     // On all cores, so that the kernels compile at the same time.
-    let check = |&(format, [n, k]): &(Format, [usize; 2])| -> Result<bool> {
+    let check = |&((format, [n, k]), device): &((Format, [usize; 2]), &Device)| -> Result<bool> {
         let matrix = Matrix::random(format, n, k, 0)?;
-        Ok(Blocks::new(&device, &matrix, &[])?.pack()?.to_matrix()? == matrix)
+        Ok(Blocks::new(device, &matrix, &[])?.pack()?.to_matrix()? == matrix)
     };
-    let verdicts: Vec<Result<bool>> = weights.par_iter().map(check).collect();
+    let verdicts: Vec<Result<bool>> = cases.par_iter().map(check).collect();
     let rows = output.print_as_far_as(COLUMNS, |rows| {
-        for ((format, shape @ [n, k]), passed) in weights.into_iter().zip(verdicts) {
+        for (((format, shape @ [n, k]), device), passed) in cases.into_iter().zip(verdicts) {
             let (passed, matrix) = (passed?, Matrix::random(format, n, k, 0)?);
-            let (bytes, seconds) = (matrix.bytes().len(), time(&device, &matrix, args.iterations)?);
+            let (bytes, seconds) = (matrix.bytes().len(), time(device, &matrix, args.iterations)?);
             rows.push(Row { format, shape, device: device.id(), bytes, iterations: args.iterations, seconds, passed });
         }
         Ok(())

@@ -167,6 +167,10 @@ impl<S: Simd> Backend for Cpu<S> {
         product::linear(op, self.weights(op.weight, operands.weight, &turn), operands, &turn)
     }
 
+    fn product_bytes(&self, _op: &LinearOp, operands: &LinearOperands) -> Result<usize> {
+        Ok(size_of_val(&operands.weight.get::<Packed>().words[..]))
+    }
+
     fn attention(&self, op: &AttentionOp, operands: &AttentionOperands) -> Result<()> {
         attention::run(self.0, op, operands, &Turn::wait())
     }

@@ -201,6 +201,12 @@ impl Backend for Cuda {
         self.multiply(op, operands)
     }
 
+    fn product_bytes(&self, op: &LinearOp, operands: &LinearOperands) -> Result<usize> {
+        let scratch = |piece: Call| self.plan(&piece).map(|plan| piece.scratch_bytes(&plan));
+        let scratches = call(op, operands).pieces().into_iter().map(scratch).collect::<Result<Vec<_>>>()?;
+        Ok(Packed::bytes(&op.weight) + scratches.into_iter().max().unwrap_or(0))
+    }
+
     fn attention(&self, op: &AttentionOp, operands: &AttentionOperands) -> Result<()> {
         self.attend(op, operands)
     }

@@ -2,6 +2,7 @@
 
 use super::adapters::Adapter;
 use super::memory::{Buffer, address};
+use super::products::alone;
 use super::profile;
 use super::queue::{Queue, Recording};
 use super::weights::packed_bytes;
@@ -206,7 +207,12 @@ impl Backend for Portable {
     }
 
     fn linear(&self, op: &LinearOp, operands: &LinearOperands) -> Result<()> {
-        self.multiply(&Products { members: vec![*op], ..Products::default() }, std::slice::from_ref(operands), None)
+        self.multiply(&alone(op), std::slice::from_ref(operands), None)
+    }
+
+    fn product_bytes(&self, op: &LinearOp, operands: &LinearOperands) -> Result<usize> {
+        let (program, _) = self.program(&alone(op), std::slice::from_ref(operands), None)?;
+        Ok(packed_bytes(&op.weight) + program.scratch_bytes)
     }
 
     fn attention(&self, _op: &AttentionOp, _operands: &AttentionOperands) -> Result<()> {

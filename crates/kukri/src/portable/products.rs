@@ -5,7 +5,13 @@ use super::memory::{Buffer, address};
 use crate::Result;
 use crate::backend::{LinearOperands, Storage};
 use crate::fused::Products;
+use kukri_kernels::portable::Program;
 use kukri_kernels::portable::product::{Call, Member};
+use kukri_ops::LinearOp;
+
+pub(super) fn alone(op: &LinearOp) -> Products {
+    Products { members: vec![*op], ..Products::default() }
+}
 
 impl Portable {
     /// `operands` are those of each member, and `other` is the prologue's.
@@ -15,6 +21,13 @@ impl Portable {
         operands: &[LinearOperands],
         other: Option<&Storage>,
     ) -> Result<()> {
+        let (program, used) = self.program(products, operands, other)?;
+        // SAFETY: the views lie within their buffers, and the kernels check each id.
+        unsafe { self.submit(program, &Vec::from_iter(&used)) }
+    }
+
+    /// With the buffers that it uses.
+    pub(super) fn program(&self, products: &Products, operands: &[LinearOperands], other: Option<&Storage>) -> Result<(Program, Vec<Buffer>)> {
         let mut used = Vec::new();
         let mut members = Vec::new();
         for (op, operands) in products.members.iter().zip(operands) {
@@ -26,8 +39,6 @@ impl Portable {
         }
         let (x, &Products { prologue, epsilon, other_byte, .. }) = (address(operands[0].x), products);
         let [ids, other] = [operands[0].ids, other].map(|it| it.map_or(x, address));
-        let program = Call { members, x, ids, prologue, other, other_byte, epsilon }.program(self.gpu, &self.knobs());
-        // SAFETY: the views lie within their buffers, and the kernels check each id.
-        unsafe { self.submit(program, &Vec::from_iter(&used)) }
+        Ok((Call { members, x, ids, prologue, other, other_byte, epsilon }.program(self.gpu, &self.knobs()), used))
     }
 }

@@ -22,22 +22,32 @@ use std::collections::HashMap;
 use subject::Subject;
 
 pub fn run(args: &Args, output: Output) -> Result<()> {
-    let device = args.pace.apply(args.flags.device()?)?;
+    let bench = |device| args.pace.apply(device).and_then(|device| Ok(Bench { args, info: device.info()?, device }));
+    let benches = args.flags.devices()?.into_iter().map(bench).collect::<Result<Vec<_>>>()?;
     let checkpoint = args.weights.as_deref().map(source::open).transpose()?;
     let subjects = match &checkpoint {
         Some(checkpoint) => subject::stored(args, checkpoint)?,
         None => subject::synthetic(args)?,
     };
-    let bench = Bench { args, info: device.info()?, device };
 
     // A kernel that fails here fails again in its own row, after the rows before it are measured.
-    let compiled = if bench.device.id() == DeviceId::Cpu { Ok(()) } else { bench.compile(&subjects) };
+    let compiled = benches.iter().filter(|it| it.device.id() != DeviceId::Cpu).try_for_each(|it| it.compile(&subjects));
     if args.pace.compile_only {
         return compiled;
     }
-    let (ceilings, mut activations) = (bench.device.measure_ceilings()?, HashMap::new());
+    let start = |bench: &Bench| Ok((bench.device.measure_ceilings()?, HashMap::new()));
+    let mut states = benches.iter().map(start).collect::<Result<Vec<_>>>()?;
     let rows = output.print_as_far_as(Row::COLUMNS, |rows| {
-        subjects.iter().try_for_each(|&subject| bench.measure(subject, ceilings, &mut activations, rows))
+        subjects.iter().try_for_each(|&subject| {
+            let (first, counts) = (rows.len(), args.token_counts());
+            for (bench, (ceilings, activations)) in benches.iter().zip(&mut states) {
+                bench.measure(subject, *ceilings, activations, rows)?;
+            }
+            if benches.len() > 1 {
+                rows[first..].sort_by_key(|row| counts.iter().position(|&m| m == row.m));
+            }
+            Ok(())
+        })
     })?;
     if let Some(Row { subject: Subject { format, shape: [n, k], .. }, m, measured, .. }) =
         rows.iter().find(|row| !row.measured.passed())
@@ -128,7 +138,8 @@ impl<'a> Bench<'a> {
                 weight_bytes / count + stack.tokens(m) * k * dtype.size() + stack.outputs(m) * n * out_dtype.size();
             let operations = 2.0 * stack.outputs(m) as f64 * n as f64 * k as f64;
             let measured = Measured { bytes, operations, ceilings, timing, error, bound };
-            rows.push(Row { args, subject, m, out_dtype, device, launch, measured });
+            let peak_bytes = self.product(&turns[0]).peak_bytes(&x, &y)?;
+            rows.push(Row { args, subject, m, out_dtype, device, launch, measured, peak_bytes });
         }
         Ok(())
     }
@@ -182,7 +193,11 @@ impl<'a> Bench<'a> {
     }
 
     fn multiply(&self, turn: &Turn, x: &Tensor, y: &Tensor) -> kukri::Result<()> {
+        self.product(turn).apply_into(x, y)
+    }
+
+    fn product<'t>(&self, turn: &'t Turn) -> Linear<'t> {
         let product = Linear::new(&turn.weight).precision(self.args.precision);
-        turn.ids.as_ref().map_or(product, |ids| product.experts(ids)).apply_into(x, y)
+        turn.ids.as_ref().map_or(product, |ids| product.experts(ids))
     }
 }

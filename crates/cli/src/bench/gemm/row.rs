@@ -15,6 +15,7 @@ pub struct Row<'a> {
     pub device: DeviceId,
     pub launch: Launch,
     pub measured: Measured,
+    pub peak_bytes: Option<usize>,
 }
 
 impl<'a> Row<'a> {
@@ -45,5 +46,6 @@ impl<'a> Row<'a> {
         ("used", |row| Cell::optional(row.subject.stack.used(), Cell::integer)),
         ("raw", |row| Cell::optional(row.args.raw.then_some(true), Cell::verdict)),
         ("kernels", |row| row.args.pace.kernels_cell()),
+        ("peak_mib", |row| Cell::optional(row.peak_bytes, |bytes| Cell::decimal(bytes as f64 / f64::from(1 << 20), 2))),
     ];
 }
