@@ -49,8 +49,15 @@ impl Program {
     /// The steps that read a temporary, if step `writer` alone writes it, and does so before them all.
     pub fn readers(&self, buffer: &Storage, writer: usize) -> Option<Vec<usize>> {
         self.temporary_bytes(buffer)?;
-        let others = (0..self.steps.len()).filter(|&at| at != writer && self.is_used(buffer, at..at + 1));
-        let readers: Vec<usize> = others.collect();
+        // All clones but the program's own may be mentions. Once that many are found, the other steps have none.
+        let (mut unseen, mut readers) = (buffer.clones() - 1, Vec::new());
+        for at in (writer..self.steps.len()).chain(0..writer) {
+            readers.extend((at != writer && self.is_used(buffer, at..at + 1)).then_some(at));
+            unseen -= self.steps[at].operands().filter(|operand| operand.is(buffer)).count();
+            if unseen == 0 {
+                break;
+            }
+        }
         readers.iter().all(|&at| at > writer && !self.is_written(buffer, at..at + 1)).then_some(readers)
     }
 
