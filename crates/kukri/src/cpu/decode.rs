@@ -2,7 +2,7 @@
 
 use super::codes::{ChunkWords, Codes};
 use super::layout::{
-    CHUNK, FactorLayout, Integers, Layout, MAX_GROUPS_PER_CHUNK, Numbers, QUADS, SPAN, Span, per_field,
+    CHUNK, FactorLayout, Integers, Layout, MAX_GROUPS_PER_CHUNK, Numbers, PAIR, QUADS, SPAN, Span, per_field,
 };
 use super::simd::Simd;
 use crate::DType;
@@ -16,8 +16,18 @@ const MAX_GROUPS_PER_SPAN: usize = MAX_GROUPS_PER_CHUNK * SPAN / CHUNK;
 #[derive(Clone, Copy)]
 pub struct Panel<'a> {
     pub layout: &'a Layout,
+    pub header: &'a [u32],
+    /// Of the pairs of spans.
     pub words: &'a [u32],
     pub columns: usize,
+}
+
+impl Panel<'_> {
+    /// Only the columns of its `index`-th pair of spans.
+    pub fn pair(self, index: usize, lanes: usize) -> Self {
+        let words = self.words.chunks(self.layout.pair.packed_words() * lanes).nth(index).expect("it has that pair");
+        Panel { words, columns: PAIR.min(self.columns - index * PAIR), ..self }
+    }
 }
 
 /// 32 columns of a panel. A weight is `(code - zero) * scale + offset`, with those of its group.
@@ -65,7 +75,7 @@ pub fn for_each_chunk<S: Simd, C: Codes, const GROUPS: usize, const BRIEF: bool>
         scales: [simd.splat(1.0); MAX_GROUPS_PER_SPAN],
         offsets: [simd.splat(-0.0); MAX_GROUPS_PER_SPAN],
     };
-    let (header, pairs) = bytemuck::cast_slice::<_, S::Ints>(panel.words).split_at(layout.header.packed_words());
+    let [header, pairs] = [panel.header, panel.words].map(bytemuck::cast_slice::<_, S::Ints>);
     let mut chunks_left = panel.columns / CHUNK;
     for pair in pairs.chunks(layout.pair.packed_words()) {
         for (half, span) in layout.spans.iter().enumerate().take(chunks_left.div_ceil(SPAN / CHUNK)) {

@@ -3,14 +3,15 @@
 //! A stretch of a row or of a token shares a scale. Its codes have 13 bits, so the error is a sixth of that of rounding
 //! the tokens to bf16, and the same instruction serves f16.
 
-use super::exact::CHUNKS_PER_VISIT;
-use super::layout::CHUNK;
+use super::decode::{Panel, ieee};
 use super::quantize::{ROUNDER, scale_for};
-use super::simd::Simd;
+use super::simd::{CACHE_LINE, Simd, prefetch_far};
+use crate::DType;
 use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
 
 /// In a stretch.
-pub const COLUMNS: usize = CHUNKS_PER_VISIT * CHUNK;
+pub const COLUMNS: usize = 128;
+const PAIRS: usize = COLUMNS / 2;
 /// The largest code with which a stretch's sum is sure to fit an i32.
 const LARGEST: f32 = (i32::MAX as usize / COLUMNS).isqrt() as f32;
 /// The tokens that share each load of weights, and cover the latency of a dot product.
@@ -20,7 +21,7 @@ const TOGETHER: usize = 8;
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Stretch {
-    codes: [[i16; 2]; COLUMNS / 2],
+    codes: [[i16; 2]; PAIRS],
     scale: f32,
 }
 
@@ -45,32 +46,59 @@ pub fn round(stretches: &[&[f32; COLUMNS]], out: &mut [Stretch]) {
     }
 }
 
-/// Adds the product of a stretch of a panel, as [`super::exact::Visitor`] takes it, with each token to `sums`.
+/// Adds the panel's product with each token to `sums`. `x` holds every token's first stretch, then their second...
 #[inline(always)]
-pub fn accumulate<S: Simd>(simd: S, chunks: &[f32], x: &[Stretch], sums: &mut [f32]) {
-    let (columns, sums): (&[S::Floats], &mut [S::Floats]) = (cast_slice(chunks), cast_slice_mut(sums));
-    let scale = scale_for(simd, columns, LARGEST);
+pub fn multiply<S: Simd>(simd: S, dtype: DType, panel: Panel, x: &[Stretch], sums: &mut [f32]) {
+    let (sums, mut codes): (&mut [S::Floats], _) = (cast_slice_mut(sums), [simd.splat_int(0); PAIRS]);
+    for (words, x) in cast_slice(panel.words).chunks(PAIRS).zip(x.chunks_exact(sums.len())) {
+        // In a short last stretch, the codes that stay from the one before meet zeros.
+        let scale = round_weights(simd, dtype, words, &mut codes);
+        // The next stretch is asked for a little at a time, since a burst would stall the dot products.
+        let lines = size_of_val(words).div_ceil(CACHE_LINE * x.len().div_ceil(TOGETHER));
+        let mut next = words.as_ptr_range().end.cast::<u8>();
+        for (x, sums) in x.chunks(TOGETHER).zip(sums.chunks_mut(TOGETHER)) {
+            for _ in 0..lines {
+                prefetch_far(next);
+                next = next.wrapping_add(CACHE_LINE);
+            }
+            add_stretch(simd, &codes, scale, x, sums);
+        }
+    }
+}
+
+/// Turns each word's two weights into their codes, and returns each row's scale.
+#[inline(always)]
+fn round_weights<S: Simd>(simd: S, dtype: DType, words: &[S::Ints], codes: &mut [S::Ints; PAIRS]) -> S::Floats {
+    // A float's magnitude grows with its bits, and NaN's are the largest.
+    let (mut lows, mut highs) = (simd.splat_int(0), simd.splat_int(0));
+    for &word in words {
+        lows = simd.max_ints(lows, simd.and(word, simd.splat_int(0x7fff)));
+        highs = simd.max_ints(highs, simd.and(word, simd.splat_int(0x7fff_0000)));
+    }
+    let scale = scale_for(simd, &[ieee(simd, dtype, simd.max_ints(lows, simd.shift_right(highs, 16)))], LARGEST);
     let (reciprocal, rounder) = (simd.div(simd.splat(1.0), scale), simd.splat(ROUNDER));
-    let mut codes = [simd.splat_int(0); COLUMNS / 2];
-    for (pair, &[low, high]) in codes.iter_mut().zip(columns.as_chunks().0) {
-        let (low, high) = (simd.mul_add(low, reciprocal, rounder), simd.mul_add(high, reciprocal, rounder));
+    for (pair, &word) in codes.iter_mut().zip(words) {
+        let low = simd.mul_add(ieee(simd, dtype, word), reciprocal, rounder);
+        let high = simd.mul_add(ieee(simd, dtype, simd.shift_right(word, 16)), reciprocal, rounder);
         *pair = simd.or(simd.and(simd.to_bits(low), simd.splat_int(0xffff)), simd.shift_left(simd.to_bits(high), 16));
     }
+    scale
+}
 
-    for (x, sums) in x.chunks(TOGETHER).zip(sums.chunks_mut(TOGETHER)) {
-        // The last token stands in for any that are missing, since fewer would mostly wait.
-        let (mut tokens, mut dots) = ([&x[x.len() - 1]; TOGETHER], [simd.splat_int(0); TOGETHER]);
-        tokens.iter_mut().zip(x).for_each(|(token, x)| *token = x);
-        for (step, &weights) in codes.iter().enumerate() {
-            for token in 0..TOGETHER {
-                dots[token] = simd.dot_halves(weights, simd.splat_int(cast(tokens[token].codes[step])), dots[token]);
-            }
-        }
+/// Of up to [`TOGETHER`] tokens.
+#[inline(always)]
+fn add_stretch<S: Simd>(simd: S, codes: &[S::Ints; PAIRS], scale: S::Floats, x: &[Stretch], sums: &mut [S::Floats]) {
+    // The last token stands in for any that are missing, since fewer would mostly wait.
+    let (mut tokens, mut dots) = ([&x[x.len() - 1]; TOGETHER], [simd.splat_int(0); TOGETHER]);
+    tokens.iter_mut().zip(x).for_each(|(token, x)| *token = x);
+    for (step, &weights) in codes.iter().enumerate() {
         for token in 0..TOGETHER {
-            if let Some(sum) = sums.get_mut(token) {
-                *sum =
-                    simd.mul_add(simd.mul(simd.to_floats(dots[token]), scale), simd.splat(tokens[token].scale), *sum);
-            }
+            dots[token] = simd.dot_halves(weights, simd.splat_int(cast(tokens[token].codes[step])), dots[token]);
+        }
+    }
+    for token in 0..TOGETHER {
+        if let Some(sum) = sums.get_mut(token) {
+            *sum = simd.mul_add(simd.mul(simd.to_floats(dots[token]), scale), simd.splat(tokens[token].scale), *sum);
         }
     }
 }

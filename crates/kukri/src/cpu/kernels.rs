@@ -2,6 +2,7 @@
 //!
 //! Every build pays for each copy, so only the loops that decode are compiled for a family.
 
+use super::bf16::Unit;
 use super::codes::{Codes, Grid, Integers, Levels, Trits};
 use super::decode::Panel;
 use super::exact::{self, Visitor};
@@ -25,8 +26,10 @@ pub struct Kernels {
     family: Arc<dyn Expand>,
     /// Dense weights have none.
     pub int8: Option<Int8>,
-    /// Whether a prompt is faster through [`int16`] than in f32, and the weights have only 16 bits.
-    pub takes_int16: bool,
+    /// For dense weights of 16 bits, where it is faster than f32.
+    pub int16: Option<Box<dyn Int16>>,
+    /// For quantized weights, where the processor has one.
+    pub unit: Option<&'static dyn Unit>,
 }
 
 pub struct Int8 {
@@ -42,16 +45,19 @@ pub trait Common: Send + Sync {
     fn quantize(&self, rounding: Rounding, chunks: &[&[f32; CHUNK]], out: &mut [Quantized]);
     /// See [`exact::accumulate`].
     fn accumulate(&self, chunks: &[f32], x: &[[f32; CHUNK]], sums: &mut [f32], compensations: &mut [f32]);
-    /// See [`int16::round`].
-    fn round_to_int16(&self, stretches: &[&[f32; int16::COLUMNS]], out: &mut [Stretch]);
-    /// See [`int16::accumulate`].
-    fn accumulate_int16(&self, chunks: &[f32], x: &[Stretch], sums: &mut [f32]);
     fn activate(&self, activation: Activation, values: &mut [f32]);
 }
 
 pub trait Multiply: Send + Sync {
     /// See [`int8::multiply`].
     fn multiply(&self, panel: Panel, x: &[Quantized], sums: &mut [f32]);
+}
+
+pub trait Int16: Send + Sync {
+    /// See [`int16::round`].
+    fn round(&self, stretches: &[&[f32; int16::COLUMNS]], out: &mut [Stretch]);
+    /// See [`int16::multiply`].
+    fn multiply(&self, panel: Panel, x: &[Stretch], sums: &mut [f32]);
 }
 
 trait Expand: Send + Sync {
@@ -105,7 +111,8 @@ fn select<S: Simd>(simd: S, description: &Description) -> Kernels {
             common: Box::new(simd),
             family: Arc::new(Dense(simd, dtype)),
             int8: None,
-            takes_int16: S::DOTS_HALVES && dtype != DType::F32,
+            unit: None,
+            int16: (S::DOTS_HALVES && dtype != DType::F32).then(|| Box::new(Dense(simd, dtype)) as _),
         },
         (Meaning::Integer, ..) => unreachable!("no kernel reads {code:?}"),
     }
@@ -130,7 +137,15 @@ impl<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool> Family<S, C, GRO
         let family = Arc::new(Self { simd, codes, pivot });
         let int8 =
             Int8 { rounding: Rounding { groups: GROUPS, pivot: pivot + int8::bias::<S, C>() }, family: family.clone() };
-        Kernels { layout, lanes: S::LANES, common: Box::new(simd), family, int8: Some(int8), takes_int16: false }
+        Kernels {
+            layout,
+            lanes: S::LANES,
+            common: Box::new(simd),
+            family,
+            int8: Some(int8),
+            int16: None,
+            unit: simd.matrix_unit(),
+        }
     }
 }
 
@@ -178,6 +193,20 @@ impl<S: Simd> Expand for Dense<S> {
     }
 }
 
+impl<S: Simd> Int16 for Dense<S> {
+    fn round(&self, stretches: &[&[f32; int16::COLUMNS]], out: &mut [Stretch]) {
+        vectorized!(self.0, int16::round(stretches, out))
+    }
+
+    fn multiply(&self, panel: Panel, x: &[Stretch], sums: &mut [f32]) {
+        let simd = self.0;
+        match self.1 {
+            DType::F16 => vectorized!(simd, int16::multiply(simd, DType::F16, panel, x, sums)),
+            _ => vectorized!(simd, int16::multiply(simd, DType::Bf16, panel, x, sums)),
+        }
+    }
+}
+
 impl<S: Simd> Common for S {
     fn pack(&self, layout: &Layout, rows: &[&[u8]], file: &mut [u32], panel: &mut [u32]) {
         vectorized!(*self, packed::pack_panel(*self, layout, rows, file, panel))
@@ -189,14 +218,6 @@ impl<S: Simd> Common for S {
 
     fn accumulate(&self, chunks: &[f32], x: &[[f32; CHUNK]], sums: &mut [f32], compensations: &mut [f32]) {
         vectorized!(*self, exact::accumulate(*self, chunks, x, sums, compensations))
-    }
-
-    fn round_to_int16(&self, stretches: &[&[f32; int16::COLUMNS]], out: &mut [Stretch]) {
-        vectorized!(*self, int16::round(stretches, out))
-    }
-
-    fn accumulate_int16(&self, chunks: &[f32], x: &[Stretch], sums: &mut [f32]) {
-        vectorized!(*self, int16::accumulate(*self, chunks, x, sums))
     }
 
     fn activate(&self, activation: Activation, values: &mut [f32]) {

@@ -1,11 +1,12 @@
 //! The CPU backend.
 //!
 //! `layout` and `codes` derive from a format's description where its bits go, `packed` moves them there, and `decode`
-//! reads them back for the kernels in `int8`, `int16` and `exact`, which are written once over `simd`. `product` puts the
+//! reads them back for the kernels in `int8`, `int16`, `bf16` and `exact`, which are written once over `simd`. `product` puts the
 //! `tiles` of `tokens` into the `form` that a kernel takes, asks `refine` where int8 is too coarse, and deals them to `pool`.
 
 mod ahead;
 mod attention;
+mod bf16;
 mod blas;
 mod ceilings;
 mod codes;
@@ -55,8 +56,7 @@ pub(crate) use memory::{Buffer, zeroed};
 /// The backend for the widest instruction set that this processor has.
 pub(crate) fn best() -> Arc<dyn Backend> {
     #[cfg(target_arch = "x86_64")]
-    if let Some(avx512) = simd::Avx512::detect().filter(|_| std::env::var_os("KUKRI_AVX512").is_none_or(|on| on != "0"))
-    {
+    if let Some(avx512) = simd::Avx512::detect() {
         return Arc::new(Cpu(avx512));
     }
     #[cfg(target_arch = "aarch64")]
@@ -103,7 +103,7 @@ impl<S: Simd> Backend for Cpu<S> {
             processors: pool::thread_count(),
             memory_bytes: host::memory_bytes(),
             cache_bytes: host::cache_bytes(),
-            kernels: vec![S::NAME],
+            kernels: [S::NAME].into_iter().chain(self.0.matrix_unit().map(|unit| unit.name())).collect(),
         })
     }
 

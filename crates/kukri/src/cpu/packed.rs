@@ -7,7 +7,7 @@ use super::memory::zeroed;
 use super::pages::Pages;
 use super::permutation::Permutation;
 use super::pool::Turn;
-use super::refine;
+use super::refine::{self, Verdict};
 use super::scratch::Vectors;
 use super::simd::{MAX_LANES, RUN_WORDS, Run, Simd};
 use super::weights::Weights;
@@ -23,8 +23,8 @@ pub struct Packed {
     pub words: Pages,
     /// See [`crate::Matrix::order`].
     pub order: Option<Box<[u32]>>,
-    /// For each matrix, whether some tokens need more than int8.
-    pub anisotropic: Vec<bool>,
+    /// See [`refine::verdicts`].
+    pub verdicts: Vec<Verdict>,
     /// The weights of the product that last came after one with these.
     pub successor: Arc<Stretch>,
 }
@@ -44,8 +44,8 @@ impl Packed {
             }
         });
         let (kernels, order) = (raw.kernels, order.map(Box::from));
-        let packed = Packed { kernels, view, words, order, anisotropic: Vec::new(), successor: Arc::default() };
-        Ok(Packed { anisotropic: refine::anisotropy(&Weights::packed(&packed), turn)?, ..packed })
+        let packed = Packed { kernels, view, words, order, verdicts: Vec::new(), successor: Arc::default() };
+        Ok(Packed { verdicts: refine::verdicts(&Weights::packed(&packed), turn)?, ..packed })
     }
 
     pub fn unpack(&self, turn: &Turn) -> Result<Vec<u8>> {

@@ -4,11 +4,10 @@
 
 use super::deal::Deal;
 use super::epilogue::{Epilogue, MAX_OUTPUTS};
-use super::form::Form;
+use super::form::{Form, TILE_TOKENS};
 use super::layer::functions::join;
 use super::memory::Buffer;
 use super::pool::{Crew, Turn, thread_count};
-use super::refine::{self, DRAFT, Sample};
 use super::scratch::{Spare, Vectors};
 use super::tiles::{Tile, Tiles};
 use super::tokens::{self, Batch, Prologue, Tokens};
@@ -16,15 +15,13 @@ use super::weights::{Scratch, Weights};
 use crate::backend::LinearOperands;
 use crate::fused::Products;
 use crate::step::Step;
-use crate::{Activation, Precision, Result};
+use crate::{Activation, Result};
 use bytemuck::cast_slice_mut;
 use kukri_ops::LinearOp;
 use std::{cell::Cell, ops::Range, sync::OnceLock};
 
 /// Tasks for each thread, where N allows, so that a slow thread's share can go to the others.
 const TASKS_PER_THREAD: usize = 16;
-/// From this many tokens in a tile, rounding dense weights to integers pays.
-const MIN_INT16_TOKENS: usize = 12;
 
 thread_local! {
     /// A task's sums. Allocating them takes a tenth of the time of a small one.
@@ -33,18 +30,22 @@ thread_local! {
 
 pub fn linear(op: &LinearOp, weights: Weights, operands: &LinearOperands, turn: &Turn) -> Result<()> {
     let tokens = Tokens { x: operands.x.get::<Buffer>().grid(op.x, turn), prologue: None };
-    Job { tokens, members: &[Member::new(op, weights, operands, turn)?], gate: None }.run(turn)
+    let tile_tokens = Form::most_tile_tokens(op, &weights);
+    Job { tokens, members: &[Member::new(op, weights, operands, tile_tokens, turn)?], gate: None, tile_tokens }
+        .run(turn)
 }
 
 pub fn fused(products: &Products, step: &Step, turn: &Turn) -> Result<()> {
-    let member = |(index, op)| {
-        let operands = Products::operands(step, index);
-        Member::new(op, Weights::packed(operands.weight.get()), &operands, turn)
-    };
-    let members: Vec<Member> = products.members.iter().enumerate().map(member).collect::<Result<_>>()?;
-    let x = Products::operands(step, 0).x.get::<Buffer>().grid(products.members[0].x, turn);
+    let (first, ops) = (&products.members[0], products.members.iter().enumerate());
+    let weights = |member: usize| Weights::packed(Products::operands(step, member).weight.get());
     let gate = products.gate.map(|activation| (activation, Weights::packed(step.input(Products::UP).get())));
-    Job { tokens: Tokens { x, prologue: Prologue::of(products, step, turn) }, members: &members, gate }.run(turn)
+    let wishes = ops.clone().map(|(member, op)| Form::most_tile_tokens(op, &weights(member)));
+    let tile_tokens = wishes.chain(gate.iter().map(|(_, up)| Form::most_tile_tokens(first, up))).fold(0, usize::max);
+    let member = |(member, op)| Member::new(op, weights(member), &Products::operands(step, member), tile_tokens, turn);
+    let members: Vec<Member> = ops.map(member).collect::<Result<_>>()?;
+    let x = Products::operands(step, 0).x.get::<Buffer>().grid(first.x, turn);
+    let tokens = Tokens { x, prologue: Prologue::of(products, step, turn) };
+    Job { tokens, members: &members, gate, tile_tokens }.run(turn)
 }
 
 /// Products of the same tokens, whose tiles are therefore cut alike.
@@ -53,6 +54,8 @@ struct Job<'a> {
     members: &'a [Member<'a>],
     /// See [`Products::gate`].
     gate: Option<(Activation, Weights<'a>)>,
+    /// The most in a tile.
+    tile_tokens: usize,
 }
 
 struct Member<'a> {
@@ -63,10 +66,18 @@ struct Member<'a> {
 }
 
 impl<'a> Member<'a> {
-    fn new(op: &'a LinearOp, weights: Weights<'a>, operands: &LinearOperands<'a>, turn: &'a Turn) -> Result<Self> {
+    fn new(
+        op: &'a LinearOp,
+        weights: Weights<'a>,
+        operands: &LinearOperands<'a>,
+        tile_tokens: usize,
+        turn: &'a Turn,
+    ) -> Result<Self> {
         let tiles = match operands.ids.zip(op.ids_offset) {
-            Some((ids, offset)) => Tiles::of_experts(op, &weights, &ids.get::<Buffer>().indices(offset, turn))?,
-            None => Tiles::regular(op),
+            Some((ids, offset)) => {
+                Tiles::of_experts(op, &weights, &ids.get::<Buffer>().indices(offset, turn), tile_tokens)?
+            }
+            None => Tiles::regular(op, tile_tokens),
         };
         Ok(Member { op, epilogue: Epilogue::new(&*weights.kernels.common, op, operands, turn), weights, tiles })
     }
@@ -91,11 +102,38 @@ struct Rounded {
     x: Spare,
 }
 
+impl Rounded {
+    /// Fills `sums`, which are zeros, for each panel in turn, and tells `before` of those that it starts on.
+    fn multiply(
+        &self,
+        weights: &Weights,
+        matrix: usize,
+        panels: Range<usize>,
+        sums: &mut [f32],
+        before: impl Fn(Range<usize>),
+    ) {
+        let Rounded { form, x, .. } = self;
+        if form.joins_panels() {
+            before(panels.clone());
+            let mut scratch = Vec::from_iter(panels.map(|panel| (panel, Scratch::default())));
+            let panels = scratch.iter_mut().map(|(panel, scratch)| weights.panel(matrix, *panel, scratch));
+            return form.multiply(weights.kernels, &Vec::from_iter(panels), x, sums);
+        }
+        let mut scratch = Scratch::default();
+        for (panel, sums) in panels.clone().zip(sums.chunks_exact_mut(sums.len() / panels.len())) {
+            before(panel..panel + 1);
+            form.multiply(weights.kernels, &[weights.panel(matrix, panel, &mut scratch)], x, sums);
+        }
+    }
+}
+
 impl Job<'_> {
     fn run(&self, turn: &Turn) -> Result<()> {
         let (count, threads, first) = (self.members[0].tiles.count(), thread_count(), &self.members[0].weights);
         let panels = || self.members.iter().map(|member| member.weights.panel_count());
-        let task_panels = count * panels().sum::<usize>() / (TASKS_PER_THREAD * threads);
+        // A larger tile is further from the core, so it meets more panels at a time.
+        let task_panels =
+            count * panels().sum::<usize>() * (self.tile_tokens / TILE_TOKENS) / (TASKS_PER_THREAD * threads);
         let stripes = if count == 1 && self.members.len() > 1 { threads } else { 1 };
         let deal = Deal { stripes, task_panels: task_panels.clamp(1, MAX_OUTPUTS / first.kernels.lanes) };
         let tasks = deal.count(panels());
@@ -134,7 +172,7 @@ impl Job<'_> {
         let (batch, mut rounded, mut choices) = (Batch::new(&self.tokens, places, columns, crew), vec![], vec![]);
         let up = self.gate.iter().map(|(_, up)| (first.op, up));
         for (op, weights) in self.members.iter().map(|member| (member.op, &member.weights)).chain(up) {
-            let (form, judge) = choose(op, weights, matrix, places.len(), crew)?;
+            let (form, judge) = Form::choose(op, weights, matrix, places.len(), crew)?;
             let is_shared = judge.is_none() && weights.order().is_none();
             let known = rounded.iter().position(|it: &Rounded| is_shared && it.is_shared && it.form == form);
             choices.push(known.unwrap_or(rounded.len()));
@@ -153,7 +191,7 @@ impl Job<'_> {
     /// Each call for a tile and a member has other panels.
     fn multiply(&self, prepared: &Prepared, member: usize, panels: Range<usize>) {
         let (Member { weights, epilogue, .. }, tile) = (&self.members[member], &prepared.tiles[member]);
-        let (lanes, mut sums, mut scratch) = (weights.kernels.lanes, SUMS.take(), Scratch::default());
+        let (lanes, mut sums) = (weights.kernels.lanes, SUMS.take());
         let outputs = panels.start * lanes..weights.view.rows().min(panels.end * lanes);
         let rounded = |index: usize| &prepared.rounded[prepared.choices[index]];
         let panel_sums = |index: usize| rounded(index).limbs.iter().sum::<usize>() * lanes;
@@ -161,18 +199,14 @@ impl Job<'_> {
         sums.reset(panels.len() * (own_len + up_len));
         let (own, up) = sums.split_at_mut(panels.len() * own_len);
 
-        let mut add = |weights: &Weights, Rounded { form, x, .. }: &Rounded, panel: usize, sums: &mut [f32]| {
-            form.multiply(weights.kernels, weights.panel(prepared.matrix, panel, &mut scratch), x, sums)
+        // The outputs lie far apart, and would each wait for memory in turn.
+        let prefetch = |panels: Range<usize>| {
+            let outputs = panels.start * lanes..outputs.end.min(panels.end * lanes);
+            tile.tokens.iter().for_each(|token| epilogue.prefetch(token, outputs.clone()));
         };
-        for (panel, sums) in panels.clone().zip(own.chunks_exact_mut(own_len)) {
-            // The outputs lie far apart, and would each wait for memory in turn.
-            tile.tokens
-                .iter()
-                .for_each(|token| epilogue.prefetch(token, panel * lanes..outputs.end.min((panel + 1) * lanes)));
-            add(weights, rounded(member), panel, sums);
-        }
+        rounded(member).multiply(weights, prepared.matrix, panels.clone(), own, prefetch);
         if let Some((_, weights)) = &self.gate {
-            panels.zip(up.chunks_exact_mut(up_len)).for_each(|(panel, sums)| add(weights, rounded(1), panel, sums));
+            rounded(1).multiply(weights, prepared.matrix, panels, up, drop);
         }
 
         let (mut own, mut up) = (Totals::new(own, own_len, lanes), Totals::new(up, up_len, lanes));
@@ -186,29 +220,6 @@ impl Job<'_> {
         }
         SUMS.set(sums);
     }
-}
-
-/// The form for a tile of that many tokens, and the sample that judges which of their limbs to keep, if one does.
-fn choose<'a>(
-    op: &LinearOp,
-    weights: &'a Weights,
-    matrix: usize,
-    tokens: usize,
-    crew: Crew,
-) -> Result<(Form, Option<Sample<'a>>)> {
-    // The tokens of one sequence.
-    let m = if op.ids_offset.is_some() { op.batch[0].len } else { op.m() };
-    if op.options.precision == Precision::Exact {
-        return Ok((Form::F32, None));
-    }
-    let Some(int8) = &weights.kernels.int8 else {
-        // Raw rows are often a cache, whose scores go on to an exponential.
-        let may_round = weights.kernels.takes_int16 && op.weight.raw_offset().is_none();
-        return Ok((if may_round && m > DRAFT && tokens >= MIN_INT16_TOKENS { Form::Int16 } else { Form::F32 }, None));
-    };
-    let sample = Sample { weights, int8, matrix };
-    let limbs = if sample.needs_remainders(m, tokens, crew)? { refine::LIMBS } else { 1 };
-    Ok((Form::Int8 { rounding: int8.rounding, limbs }, (limbs > 1 && sample.is_worth_trying()).then_some(sample)))
 }
 
 /// Reads the sums of some panels out as one token's row after another.

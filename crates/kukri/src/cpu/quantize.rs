@@ -69,13 +69,11 @@ pub fn quantize<S: Simd>(simd: S, rounding: Rounding, chunks: &[&[f32; CHUNK]], 
 #[inline(always)]
 pub fn scale_for<S: Simd>(simd: S, columns: &[S::Floats], largest_code: f32) -> S::Floats {
     // Compared as integers NaN is the largest, so it reaches the output. The floor keeps the reciprocal finite.
-    let mut largest = [simd.to_bits(simd.splat(largest_code * f32::MIN_POSITIVE)); 2];
-    for pair in columns.as_chunks::<2>().0 {
-        for (largest, &column) in largest.iter_mut().zip(pair) {
-            *largest = simd.max_ints(*largest, simd.and(simd.to_bits(column), simd.splat_int(u32::MAX >> 1)));
-        }
+    let mut largest = simd.to_bits(simd.splat(largest_code * f32::MIN_POSITIVE));
+    for &column in columns {
+        largest = simd.max_ints(largest, simd.and(simd.to_bits(column), simd.splat_int(u32::MAX >> 1)));
     }
-    simd.div(simd.f32_bits(simd.max_ints(largest[0], largest[1])), simd.splat(largest_code))
+    simd.div(simd.f32_bits(largest), simd.splat(largest_code))
 }
 
 /// The words of each lane's [`Quantized`]. What the rounding loses is left in `columns`.

@@ -10,13 +10,14 @@ use super::weights::{Scratch, Weights};
 use crate::Result;
 use crate::rank::{self, MIN_ROWS, PROBES, dot, scramble};
 use std::array::from_fn;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 /// A token and its remainder, side by side in a tile.
 pub const LIMBS: usize = 2;
 
 /// From here on the bound of 1e-2 is over 5 deviations away.
 const SAFE_RANK: f64 = 80.0;
+/// The same for bf16, whose usual error is 2.4e-3.
+const SAFE_BF16_RANK: f64 = 16.0;
 /// The error that a token may have on the sample, which leaves room for the other rows to differ.
 const SAFE_ERROR: f64 = 7e-3;
 /// The rows that stand for the whole weight.
@@ -27,32 +28,43 @@ const MIN_ROWS_TO_TRY: usize = 8 * SAMPLE_ROWS;
 const MIN_WORK_TO_PROBE: usize = 4 * SAMPLE_ROWS * PROBES;
 /// Up to this many tokens, each is promised the bits that it has alone.
 pub const DRAFT: usize = 16;
+const UNKNOWN: Verdict = Verdict { needs_remainders: true, takes_bf16: false };
 
-/// For each matrix, whether its effective rank is too low; nothing where that cannot matter.
-pub fn anisotropy(weights: &Weights, turn: &Turn) -> Result<Vec<bool>> {
+/// What a matrix's effective rank means for its tokens.
+#[derive(Clone, Copy)]
+pub struct Verdict {
+    /// Some need more than int8.
+    pub needs_remainders: bool,
+    /// There is a matrix unit, and [`super::bf16`] is fine enough for all.
+    pub takes_bf16: bool,
+}
+
+/// For each matrix; nothing where the rank cannot matter.
+pub fn verdicts(weights: &Weights, turn: &Turn) -> Result<Vec<Verdict>> {
     let Some(int8) = weights.kernels.int8.as_ref().filter(|_| weights.view.rows() >= MIN_ROWS) else {
         return Ok(Vec::new());
     };
     let probes = probes(weights, int8)?;
-    let judge = |matrix, crew| Sample { weights, int8, matrix }.has_low_rank(&probes, crew);
+    let judge = |matrix, crew| Sample { weights, int8, matrix }.probe(&probes, crew);
     if weights.view.matrices() == 1 {
         return Ok(vec![judge(0, Crew::All(turn))]);
     }
-    let verdicts: Vec<_> = (0..weights.view.matrices()).map(|_| AtomicBool::new(false)).collect();
-    turn.for_each(verdicts.len(), |matrix| verdicts[matrix].store(judge(matrix, Crew::Alone), Ordering::Relaxed));
-    Ok(verdicts.into_iter().map(AtomicBool::into_inner).collect())
+    let mut verdicts = vec![UNKNOWN; weights.view.matrices()];
+    turn.for_each_of(verdicts.iter_mut().enumerate(), |(matrix, verdict)| *verdict = judge(matrix, Crew::Alone));
+    Ok(verdicts)
 }
 
-/// A tile of random tokens.
-fn probes(weights: &Weights, int8: &Int8) -> Result<Vec<Quantized>> {
-    let mut probes = zeroed::<Quantized>(weights.view.columns() / CHUNK * PROBES)?;
-    let mut limbs = zeroed::<Quantized>(PROBES * LIMBS)?;
-    for (chunk, out) in probes.chunks_exact_mut(PROBES).enumerate() {
+/// A tile of random tokens, and one of their remainders.
+fn probes(weights: &Weights, int8: &Int8) -> Result<[Vec<Quantized>; LIMBS]> {
+    let chunks = weights.view.columns() / CHUNK;
+    let (mut probes, mut limbs) = ([zeroed(chunks * PROBES)?, zeroed(chunks * PROBES)?], zeroed(PROBES * LIMBS)?);
+    for chunk in 0..chunks {
         let values: [[f32; CHUNK]; PROBES] =
             from_fn(|probe| from_fn(|column| rank::probe_value((chunk * PROBES + probe) * CHUNK + column)));
         weights.kernels.common.quantize(int8.rounding, &values.each_ref(), &mut limbs);
-        // Remainders do not meet a group's middle, so weights that merely lean to one side do not count.
-        out.iter_mut().zip(limbs.chunks_exact(LIMBS)).for_each(|(out, limbs)| *out = limbs[1]);
+        for (index, &limb) in limbs.iter().enumerate() {
+            probes[index % LIMBS][chunk * PROBES + index / LIMBS] = limb;
+        }
     }
     Ok(probes)
 }
@@ -65,16 +77,17 @@ pub struct Sample<'a> {
 }
 
 impl Sample<'_> {
-    /// Whether a tile's tokens are prepared with their remainders, in a product of `m` tokens.
+    /// For a tile in a product of `m` tokens.
     ///
-    /// Nothing is known of raw blocks, so they are probed if that pays, and otherwise assumed to need it.
-    pub fn needs_remainders(&self, m: usize, tile_tokens: usize, crew: Crew) -> Result<bool> {
+    /// Nothing is known of raw blocks, so they are probed if that pays, and otherwise assumed to be the worst.
+    pub fn verdict(&self, m: usize, tile_tokens: usize, crew: Crew) -> Result<Verdict> {
         let Sample { weights, int8, matrix } = *self;
         let is_worth_probing = m > DRAFT && tile_tokens * weights.view.rows() >= MIN_WORK_TO_PROBE;
-        Ok(match weights.is_anisotropic(matrix) {
-            _ if weights.view.rows() < MIN_ROWS => false,
+        Ok(match weights.verdict(matrix) {
+            _ if weights.view.rows() < MIN_ROWS => Verdict { needs_remainders: false, takes_bf16: false },
             Some(verdict) => verdict,
-            None => !is_worth_probing || self.has_low_rank(&probes(weights, int8)?, crew),
+            None if is_worth_probing => self.probe(&probes(weights, int8)?, crew),
+            None => UNKNOWN,
         })
     }
 
@@ -83,8 +96,11 @@ impl Sample<'_> {
         self.weights.view.rows() >= MIN_ROWS_TO_TRY
     }
 
-    fn has_low_rank(&self, probes: &[Quantized], crew: Crew) -> bool {
-        rank::is_low(&self.multiply(probes, crew), SAFE_RANK)
+    /// Remainders do not meet a group's middle, so weights that merely lean to one side count only against bf16.
+    fn probe(&self, [tokens, remainders]: &[Vec<Quantized>; LIMBS], crew: Crew) -> Verdict {
+        let is_low = |tile, safe_rank| rank::is_low(&self.multiply(tile, crew), safe_rank);
+        let takes_bf16 = self.weights.kernels.unit.is_some() && !is_low(tokens, SAFE_BF16_RANK);
+        Verdict { needs_remainders: is_low(remainders, SAFE_RANK), takes_bf16 }
     }
 
     /// Closes a tile up over the remainders that are not needed, and returns how many limbs each token is left with.

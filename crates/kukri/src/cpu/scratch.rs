@@ -1,17 +1,18 @@
 //! Memory that tasks work in.
 
-use super::memory::zeroed;
+use super::memory::{LINE, zeroed};
 use super::simd::Strip;
 use crate::Result;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Mutex, PoisonError};
 
 /// Words that hold anything, and go to a later product once dropped: new ones would be cleared and faulted in.
 pub struct Spare {
     words: Vec<u32>,
-    len: usize,
+    /// They start on a line of the cache.
+    used: Range<usize>,
 }
 
 static SPARES: Mutex<Vec<Vec<u32>>> = Mutex::new(Vec::new());
@@ -22,12 +23,14 @@ impl Spare {
     const MOST_KEPT: usize = 64;
 
     pub fn take(len: usize) -> Result<Spare> {
-        let kept = SPARES.lock().unwrap_or_else(PoisonError::into_inner).pop().filter(|words| words.len() >= len);
-        Ok(Spare { words: kept.map_or_else(|| zeroed(len), Ok)?, len })
+        let kept = SPARES.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let words = kept.filter(|words| words.len() >= len + LINE).map_or_else(|| zeroed(len + LINE), Ok)?;
+        let start = words.as_ptr().addr().wrapping_neg() / size_of::<u32>() % LINE;
+        Ok(Spare { words, used: start..start + len })
     }
 
     pub fn truncate(&mut self, len: usize) {
-        self.len = self.len.min(len);
+        self.used.end = self.used.end.min(self.used.start + len);
     }
 }
 
@@ -46,13 +49,13 @@ impl Deref for Spare {
     type Target = [u32];
 
     fn deref(&self) -> &[u32] {
-        &self.words[..self.len]
+        &self.words[self.used.clone()]
     }
 }
 
 impl DerefMut for Spare {
     fn deref_mut(&mut self) -> &mut [u32] {
-        &mut self.words[..self.len]
+        &mut self.words[self.used.clone()]
     }
 }
 

@@ -6,9 +6,6 @@ use crate::Result;
 use kukri_ops::{Axis, LinearOp};
 use std::ops::Range;
 
-/// Enough tokens to hide the decoding of weights, and few enough that their activations stay near the core.
-const MAX_TILE_TOKENS: usize = 64;
-
 /// Tokens that meet one matrix.
 pub struct Tile {
     /// See [`Weights::matrix`]. Tokens whose expert does not exist have none.
@@ -25,8 +22,8 @@ pub struct Tiles {
 }
 
 enum Grouping {
-    /// Each run of this many tokens shares a matrix.
-    Regular(usize),
+    /// Each run of tokens shares a matrix, and is cut into tiles of up to `most`.
+    Regular { run: usize, most: usize },
     Experts {
         /// Each token's expert and number, in order.
         sorted: Vec<[u32; 2]>,
@@ -36,15 +33,15 @@ enum Grouping {
 }
 
 impl Tiles {
-    pub fn regular(op: &LinearOp) -> Tiles {
+    pub fn regular(op: &LinearOp, most: usize) -> Tiles {
         let residual = op.residual.map_or(0, |residual| residual.row_stride);
         let rows = Axis { len: op.m(), weight: 0, x: op.x.row_stride, residual, y: op.y.row_stride };
         let axes = op.batch.into_iter().chain([rows]).filter(|axis| axis.len > 1);
         let (choosing, sharing): (Vec<_>, Vec<_>) = axes.partition(|axis| axis.weight != 0);
-        Tiles { grouping: Grouping::Regular(places(&sharing)), axes: [choosing, sharing].concat() }
+        Tiles { grouping: Grouping::Regular { run: places(&sharing), most }, axes: [choosing, sharing].concat() }
     }
 
-    pub fn of_experts(op: &LinearOp, weights: &Weights, ids: &Grid) -> Result<Tiles> {
+    pub fn of_experts(op: &LinearOp, weights: &Weights, ids: &Grid, most: usize) -> Result<Tiles> {
         let (axes, experts) = (op.batch[..2].to_vec(), weights.view.matrices());
         let mut sorted = zeroed::<[u32; 2]>(places(&axes))?;
         for (token, entry) in sorted.iter_mut().enumerate() {
@@ -55,7 +52,7 @@ impl Tiles {
         let (mut tiles, mut first) = (Vec::new(), 0);
         for run in sorted.chunk_by(|a, b| a[0] == b[0]) {
             let matrix = Some(run[0][0] as usize).filter(|&expert| expert < experts).map(|index| weights.matrix(index));
-            tiles.extend((0..tile_count(run.len())).map(|index| (matrix, tile_of(first, run.len(), index))));
+            tiles.extend((0..run.len().div_ceil(most)).map(|index| (matrix, tile_of(first, run.len(), most, index))));
             first += run.len();
         }
         Ok(Tiles { axes, grouping: Grouping::Experts { sorted, tiles } })
@@ -63,7 +60,7 @@ impl Tiles {
 
     pub fn count(&self) -> usize {
         match &self.grouping {
-            Grouping::Regular(run) => places(&self.axes) / run * tile_count(*run),
+            &Grouping::Regular { run, most } => places(&self.axes) / run * run.div_ceil(most),
             Grouping::Experts { tiles, .. } => tiles.len(),
         }
     }
@@ -71,8 +68,8 @@ impl Tiles {
     pub fn get(&self, index: usize) -> Tile {
         let place = |token| Axis::place(&self.axes, token);
         match &self.grouping {
-            &Grouping::Regular(run) => {
-                let tokens = tile_of(index / tile_count(run) * run, run, index % tile_count(run));
+            &Grouping::Regular { run, most } => {
+                let tokens = tile_of(index / run.div_ceil(most) * run, run, most, index % run.div_ceil(most));
                 let tokens: Vec<_> = tokens.map(place).collect();
                 Tile { matrix: Some(tokens[0].weight), bias_row: 0, tokens }
             }
@@ -89,12 +86,8 @@ fn places(axes: &[Axis]) -> usize {
     axes.iter().map(|axis| axis.len).product()
 }
 
-fn tile_count(tokens: usize) -> usize {
-    tokens.div_ceil(MAX_TILE_TOKENS)
-}
-
-/// One of the equal tiles of `len` tokens from `first` on.
-fn tile_of(first: usize, len: usize, index: usize) -> Range<usize> {
-    let edge = |index| first + index * len / tile_count(len);
+/// One of the equal tiles, of up to `most`, of `len` tokens from `first` on.
+fn tile_of(first: usize, len: usize, most: usize, index: usize) -> Range<usize> {
+    let edge = |index| first + index * len / len.div_ceil(most);
     edge(index)..edge(index + 1)
 }

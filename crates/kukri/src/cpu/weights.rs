@@ -4,6 +4,7 @@ use super::ahead;
 use super::decode::Panel;
 use super::kernels::Kernels;
 use super::packed::{Packed, file_words};
+use super::refine::Verdict;
 use super::scratch::Vectors;
 use super::simd::MAX_LANES;
 use kukri_ops::WeightView;
@@ -61,10 +62,10 @@ impl<'a> Weights<'a> {
         }
     }
 
-    /// Whether packing found that some tokens need more than int8. Raw blocks change, so nothing is known of them.
-    pub fn is_anisotropic(&self, matrix: usize) -> Option<bool> {
+    /// What packing found. Raw blocks change, so nothing is known of them.
+    pub fn verdict(&self, matrix: usize) -> Option<Verdict> {
         match self.source {
-            Source::Packed(packed) => packed.anisotropic.get(matrix).copied(),
+            Source::Packed(packed) => packed.verdicts.get(matrix).copied(),
             Source::Raw(_) => None,
         }
     }
@@ -88,7 +89,8 @@ impl<'a> Weights<'a> {
                 &scratch.panel
             }
         };
-        Panel { layout, words, columns: self.view.columns() }
+        let (header, words) = words.split_at(layout.header.packed_words() * self.kernels.lanes);
+        Panel { layout, header, words, columns: self.view.columns() }
     }
 
     /// Packs a panel of raw blocks. The last row stands in for any that are missing.

@@ -40,6 +40,12 @@ pub fn register(suite: &mut Suite) {
         });
     }
 
+    // A matrix unit takes 32 tokens and 512 columns at a time, in tiles of up to 256 tokens.
+    suite.add_where(on_cpu, "accuracy::every_format_on_a_prompt", move |device| {
+        let prompts = Format::all().map(|format| Case::new(format, 49).shape(70, 768));
+        check_all(device, prompts.chain([Case::new(Format::Q8_0, 300).shape(150, 1056)]))
+    });
+
     // A GPU would compile a kernel for each.
     suite.add_where(on_cpu, "accuracy::every_format", move |device| {
         check_all(device, Format::all().flat_map(|format| [Case::new(format, few), exact(format, few)]))

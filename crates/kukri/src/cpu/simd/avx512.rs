@@ -2,8 +2,9 @@
 
 use super::{
     Avx2, CODEBOOK_LEN, Codebook, Pair, Quad, RUN_WORDS, Run, STREAM_DISTANCE, Simd, entries, first, gather_halves,
-    intrinsics, paired, pairs,
+    intrinsics, is_allowed, paired, pairs,
 };
+use crate::cpu::layout::QUADS;
 use bytemuck::cast;
 use std::arch::{asm, x86_64::*};
 
@@ -21,7 +22,9 @@ impl Avx512 {
         let has_all = has!("avx512vl") && has!("avx512bw") && has!("avx512dq") && has!("avx512vnni");
         // AMD's gathers take several times as long as Intel's, and its permutations less.
         let is_amd = __cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
-        Avx2::detect().filter(|_| has_all).map(|_| Avx512 { most_permuted: if is_amd { 1024 } else { 256 } })
+        Avx2::detect()
+            .filter(|_| has_all && is_allowed("KUKRI_AVX512"))
+            .map(|_| Avx512 { most_permuted: if is_amd { 1024 } else { 256 } })
     }
 
     /// Of eight rows. The quarters of the `n`-th result are words `n` and `n + 4` of rows 0 to 3, then of rows 4 to 7.
@@ -66,6 +69,26 @@ fn stream(word: &Ints) -> Ints {
         )
     }
     Pair([low, high])
+}
+
+/// The compiler would take one token after another, so that each step waits, and spill to load their activations early.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn dot_in_order([mut low, mut high]: [__m512i; 2], codes: [__m512i; 2], x: __m512i) -> [__m512i; 2] {
+    // SAFETY: it touches only these registers.
+    unsafe {
+        asm!(
+            "vpdpbusd {low}, {low_codes}, {x}",
+            "vpdpbusd {high}, {high_codes}, {x}",
+            low = inout(zmm_reg) low,
+            high = inout(zmm_reg) high,
+            low_codes = in(zmm_reg) codes[0],
+            high_codes = in(zmm_reg) codes[1],
+            x = in(zmm_reg) x,
+            options(nomem, nostack, preserves_flags),
+        )
+    }
+    [low, high]
 }
 
 impl Simd for Avx512 {
@@ -127,6 +150,11 @@ impl Simd for Avx512 {
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { _mm512_fmadd_ps(a, b, c) }
     }
 
+    #[cfg(target_os = "linux")]
+    fn matrix_unit(self) -> Option<&'static dyn crate::cpu::bf16::Unit> {
+        super::amx::Amx::detect().map(|amx| amx as _)
+    }
+
     #[inline(always)]
     fn look_up<const N: usize>(self, indices: &mut [Ints; N], book: &Codebook) {
         if book.len > self.most_permuted {
@@ -168,12 +196,18 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn dot<const TOKENS: usize>(self, _bits: usize, codes: &[Ints], x: [&[Quad]; TOKENS], sums: &mut [Ints; TOKENS]) {
+        // Between two halves of a chunk, tokens that take turns would hold too many registers.
+        let is_whole_chunk = codes.len() == QUADS;
         for (step, Pair(codes)) in codes.iter().enumerate() {
             for token in 0..TOKENS {
                 let ([low, high], [x, _]) = (sums[token].0, self.splat_int(cast(x[token][step])).0);
                 // SAFETY: `self` exists, so `detect` found the instruction.
-                sums[token].0 =
-                    unsafe { [_mm512_dpbusd_epi32(low, codes[0], x), _mm512_dpbusd_epi32(high, codes[1], x)] };
+                sums[token].0 = unsafe {
+                    match is_whole_chunk {
+                        true => dot_in_order([low, high], *codes, x),
+                        false => [_mm512_dpbusd_epi32(low, codes[0], x), _mm512_dpbusd_epi32(high, codes[1], x)],
+                    }
+                };
             }
         }
     }

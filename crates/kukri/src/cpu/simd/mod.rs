@@ -3,6 +3,8 @@
 //! Every instruction set has room for 16 vectors: where there are 32 registers a vector is a pair of them, which then
 //! share each broadcast activation.
 
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+mod amx;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -19,6 +21,7 @@ pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
 
+use super::bf16::Unit;
 use bytemuck::{Pod, Zeroable};
 
 /// A multiple of every [`Simd::LANES`].
@@ -152,6 +155,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
         sums: &mut [Self::Ints; TOKENS],
     );
 
+    fn matrix_unit(self) -> Option<&'static dyn Unit> {
+        None
+    }
+
     /// Adds to each lane the products of the signed halves of `a` and `b`.
     fn dot_halves(self, _a: Self::Ints, _b: Self::Ints, _sums: Self::Ints) -> Self::Ints {
         unreachable!("{} has no such instruction", Self::NAME)
@@ -203,6 +210,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn vectors_mut(self, strips: &mut [Strip]) -> &mut [Self::Floats] {
         bytemuck::cast_slice_mut(strips)
     }
+}
+
+/// Unless that variable of the environment is 0.
+#[cfg(target_arch = "x86_64")]
+fn is_allowed(variable: &str) -> bool {
+    std::env::var_os(variable).is_none_or(|on| on != "0")
 }
 
 /// Asks for a line in the second-level cache. Any address will do.
