@@ -32,6 +32,8 @@ FACTORS = {"q4_k": [5.3e-5, 4e-4], "q8_0": [3.9e-4]}
 SHAPES = [(3072, 3072), (12288, 3072), (4096, 14336)]
 TOKENS = [1, 4, 16, 64, 256, 1024, 4096]
 CELL_MS = 20
+# A run has too few calls to fill the driver's queue, so the host never waits.
+HOST_CALLS, HOST_RUNS = 200, 30
 
 
 def cold_blocks(name: str, n: int, k: int) -> list[torch.Tensor]:
@@ -57,7 +59,7 @@ def graph_time(calls: Sequence[Call], m: int, n: int, k: int) -> float:
 def eager_time(calls: Sequence[Call], waits: bool) -> float:
     """Median microseconds per call by the host's clock, with or without the wait for the GPU."""
     samples = []
-    for _ in range(5 if waits else 30):
+    for _ in range(5 if waits else HOST_RUNS):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for call in calls:
@@ -80,22 +82,34 @@ def host() -> Lines:
         "`kukri.linear`, 64 tokens": partial(kukri.linear, activations(64, 4096), weight),
         "`kukri.torch.Linear`": partial(module, x),
         "`kukri.torch.ggml_linear`": partial(ggml_linear, x, blocks, "q4_k"),
+        "The same, 64 tokens": partial(ggml_linear, activations(64, 4096), blocks, "q4_k"),
         "`kukri.attention`, one query": partial(kukri.attention, q, cache, cache),
         "`kukri.rms_norm`": partial(kukri.rms_norm, x, bias),
         "PyTorch's `linear`": partial(torch.nn.functional.linear, x, dense),
         "PyTorch's `new_empty`": partial(x.new_empty, (1, 4096)),
     }
     for name, call in calls.items():
-        # Too few to fill the driver's queue, so the host never waits.
-        yield [name, f"{eager_time([call] * 200, waits=False):.1f}"]
+        yield [name, f"{eager_time([call] * HOST_CALLS, waits=False):.1f}"]
+    for tokens in 1, 64:
+        # Each call has a view that starts 16 bytes further on.
+        memory = activations(tokens * 4096 + 8 * HOST_CALLS * HOST_RUNS)
+        views = iter(memory.unfold(0, tokens * 4096, 8).unflatten(1, (tokens, 4096)).unbind())
+        call = partial(multiply_next, views, weight)
+        microseconds = eager_time([call] * HOST_CALLS, waits=False)
+        yield [f"`kukri.linear` at new addresses, M = {tokens}", f"{microseconds:.1f}"]
+
+
+def multiply_next(views: Iterator[torch.Tensor], weight: kukri.Weight) -> object:
+    return kukri.linear(next(views), weight)
 
 
 def rust(binary: Path) -> Lines:
     yield ["Weight", "M", "Python µs", "Rust µs", "Ratio"]
     n, k = SHAPES[-1]
     for raw in False, True:
-        flags = f"bench gemm -o json --type q4_k --shapes {n}x{k} --m 1,64,4096".split()
-        rows = json.loads(subprocess.check_output([binary, *flags, *["--raw"] * raw]))
+        command = f"bench gemm -o json --type q4_k --shapes {n}x{k} --m 1,64,4096"
+        flags = [*command.split(), "--duration", str(CELL_MS), *["--raw"] * raw]
+        rows = json.loads(subprocess.check_output([binary, *flags]))
         wrap: Any = kukri.Blocks if raw else kukri.Weight.from_ggml
         weights = [wrap(blocks, "q4_k") for blocks in cold_blocks("q4_k", n, k)]
         for row in rows:

@@ -12,7 +12,7 @@ const LEAST_TOKENS: usize = 4096;
 pub(crate) fn suits(op: &LinearOp, x: &Tensor, y: &Tensor) -> bool {
     let is_aligned = |tensor: &Tensor| tensor.cuda_pointer().is_ok_and(|address| address.is_multiple_of(16));
     op.weight.raw_offset().is_some()
-        && op.products() * op.m() >= LEAST_TOKENS
+        && op.products() * op.m() >= kukri_kernels::linear::raw::knob(7, LEAST_TOKENS as u32) as usize // KNOB
         && op.weight.stack().is_empty()
         && (op.options.precision, op.options.activation, op.residual) == (Precision::Fast, None, None)
         && op.bias.is_none_or(|bias| bias.dtype == DType::Bf16)

@@ -105,12 +105,14 @@ impl<'py> Array<'py> {
     }
 
     fn of_torch(name: &'static str, object: &Bound<'py, PyAny>, torch: &Torch) -> PyResult<Self> {
-        let unreadable = || match object.getattr("device") {
-            Ok(device) => {
-                PyValueError::new_err(format!("{name} is on device {device}: give a strided tensor on cpu or cuda"))
-            }
-            Err(error) => error,
-        };
+        let unreadable =
+            || match object.getattr("device").and_then(|device| device.getattr("type")?.extract::<String>()) {
+                Ok(kind) if kind == "cpu" || kind == "cuda" => PyValueError::new_err(format!(
+                    "{name} is sparse, nested or under torch.func: give an ordinary tensor"
+                )),
+                Ok(kind) => PyValueError::new_err(format!("{name} is on device {kind}: move it to cpu or cuda")),
+                Err(error) => error,
+            };
         let capsule = torch.to_dlpack.bind(object.py()).call1((object,)).map_err(|_| unreadable())?;
         // SAFETY: that is where the capsule came from.
         let tensor = unsafe { Description::of(&capsule) }?;
@@ -149,6 +151,11 @@ impl<'py> Array<'py> {
         Ok(self.kind == Kind::Torch
             && self.object.getattr(intern!(py, "requires_grad"))?.is_truthy()?
             && Torch::get(py)?.module.bind(py).call_method0(intern!(py, "is_grad_enabled"))?.is_truthy()?)
+    }
+
+    /// Whether it stands for the opposite of what its memory holds, which DLPack does not say.
+    pub fn is_negated(&self) -> PyResult<bool> {
+        Ok(self.kind == Kind::Torch && self.object.call_method0(intern!(self.object.py(), "is_neg"))?.is_truthy()?)
     }
 
     /// From its first byte to its last.

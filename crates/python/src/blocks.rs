@@ -4,7 +4,7 @@ use crate::call::{Call, Object};
 use crate::error::{detached, raise};
 use crate::names;
 use kukri::{DType, Format, layer::scatter_blocks};
-use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit, prelude::*};
 
 /// A uint8 array of `[..., rows, row bytes]`, read as quantized rows in a GGUF file's layout.
 ///
@@ -33,6 +33,15 @@ impl Blocks {
     #[getter]
     fn r#type(&self) -> String {
         self.format.to_string()
+    }
+
+    fn __getnewargs__(&self) -> (&Py<PyAny>, String) {
+        (&self.array, names::full_name(self.format))
+    }
+
+    /// A program may keep the blocks as an attribute of their own array, and the collector must see that cycle.
+    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        visit.call(&self.array)
     }
 
     /// Quantizes `x`, which is `[..., rows, K]`, into the array, on its device.

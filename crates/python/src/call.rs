@@ -85,6 +85,9 @@ impl<'py> Call<'py> {
             let cure = "use kukri.torch, or call it under torch.no_grad()";
             return Err(PyValueError::new_err(format!("{} requires grad, which this call drops: {cure}", array.name)));
         }
+        if array.is_negated()? {
+            return Err(PyValueError::new_err(format!("{} is a negated view: give its .resolve_neg()", array.name)));
+        }
         // SAFETY: the array holds what it says, on this device, for as long as the call. Outputs overlap no input.
         unsafe { Tensor::from_pointer(&self.device, array.address, dtype, &array.shape, &array.strides) }.map_err(raise)
     }

@@ -4,6 +4,7 @@ use kukri::formats::{self, FileProblem};
 use kukri::{Error, cuda};
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
+use std::{process, sync::LazyLock};
 
 pub fn raise(error: impl Into<Error>) -> PyErr {
     let error = error.into();
@@ -24,4 +25,14 @@ pub fn raise(error: impl Into<Error>) -> PyErr {
 /// Runs `work` without the GIL. All that can wait or take a lock must, since a GPU's allocator takes the GIL.
 pub fn detached<T: Send>(py: Python, work: impl FnOnce() -> kukri::Result<T> + Send) -> PyResult<T> {
     py.detach(work).map_err(raise)
+}
+
+/// [`detached`], for work that uses rayon. A forked child has none of its parent's threads, and would wait for them for ever.
+pub fn on_cores<T: Send>(py: Python, work: impl FnOnce() -> kukri::Result<T> + Send) -> PyResult<T> {
+    static OWNER: LazyLock<u32> = LazyLock::new(process::id);
+    if *OWNER != process::id() {
+        // This thread becomes a pool of its own for good. That fails only if it is one already.
+        std::mem::forget(rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build());
+    }
+    detached(py, work)
 }

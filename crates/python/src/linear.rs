@@ -2,9 +2,8 @@
 
 use crate::blocks::Blocks;
 use crate::call::{Call, Object, Optionally, with_last};
-use crate::error::raise;
 use crate::{names, weight::Weight};
-use kukri::{Linear, Precision};
+use kukri::{DType, Linear, Precision};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use std::borrow::Cow;
@@ -81,12 +80,12 @@ pub fn linear_transposed<'py>(y: &Object<'py>, weight: &Object<'py>) -> PyResult
     call.produce(&shape, y.dtype(), |x| kukri::linear_transposed_into(&y, &weight, x))
 }
 
-/// The rows that `ids` name, as `[..., K]` in `"f32"`, `"f16"` or `"bf16"`. An id out of range gives zeros.
+/// The rows that `ids` name, as `[..., K]` in float32, or in the float type `dtype`. An id out of range gives zeros.
 #[pyfunction]
-#[pyo3(signature = (ids, weight, dtype="f32"))]
-pub fn embedding<'py>(ids: &Object<'py>, weight: &Object<'py>, dtype: &str) -> PyResult<Object<'py>> {
+#[pyo3(signature = (ids, weight, dtype=None))]
+pub fn embedding<'py>(ids: &Object<'py>, weight: &Object<'py>, dtype: Option<&Object<'py>>) -> PyResult<Object<'py>> {
     let mut call = Call::new("ids", ids)?;
     let (ids, weight) = (call.as_indices()?, operand(&mut call, weight)?);
     let shape = [ids.shape(), &weight.shape()[1..]].concat();
-    call.produce(&shape, dtype.parse().map_err(raise)?, |y| weight.rows_into(Some(&ids), y))
+    call.produce(&shape, dtype.map_or(Ok(DType::F32), names::dtype)?, |y| weight.rows_into(Some(&ids), y))
 }

@@ -1,8 +1,9 @@
-//! The strings that name weight types and activations.
+//! The strings that name weight types, float types and activations.
 
+use crate::array::Element;
 use crate::error::raise;
 use kukri::formats::{Affine, Int4};
-use kukri::{Activation, Format};
+use kukri::{Activation, DType, Format};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
@@ -35,6 +36,14 @@ pub fn format(name: &Bound<PyAny>) -> PyResult<Format> {
     };
     let known = Format::named().find(|format| format.ggml_id() == Some(id));
     known.ok_or_else(|| PyValueError::new_err(format!("type {id} is none that Kukri reads: see kukri.ggml_types()")))
+}
+
+/// From Kukri's name for it, from PyTorch's or NumPy's, or from their own objects.
+pub fn dtype(given: &Bound<PyAny>) -> PyResult<DType> {
+    let name = given.getattr("__name__").unwrap_or_else(|_| given.clone()).str()?;
+    let name = name.to_str()?.trim_start_matches("torch.");
+    let known = DType::ALL.into_iter().find(|&it| name == it.to_string() || name == Element::Float(it).name());
+    known.ok_or_else(|| PyTypeError::new_err(format!("dtype is {given:?}: give float32, float16 or bfloat16")))
 }
 
 pub fn activation(name: Option<&str>) -> PyResult<Option<Activation>> {

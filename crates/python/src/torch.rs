@@ -54,7 +54,10 @@ pub fn empty<'py>(
     let find = |module, name| Some(py.import(module).ok()?.getattr(name).ok()?.unbind());
     let both = || Some([find("torch._C", "_cuda_getDevice")?, find("torch._C._dynamo.guards", "_empty_strided_cuda")?]);
     let tensor = match (device, QUICK.get_or_init(py, both)) {
-        (DeviceId::Cuda(gpu), Some([current, new])) if current.bind(py).call0()?.extract::<usize>()? == gpu => {
+        (DeviceId::Cuda(gpu), Some([current, new]))
+            if kukri::cuda::kernels::linear::raw::knob(10, 0) == 1
+                || current.bind(py).call0()?.extract::<usize>()? == gpu =>
+        {
             let dtype = Element::ALL.iter().position(|&known| known == element).expect("that is all of them");
             let dtype = &Torch::get(py)?.dtypes[dtype];
             new.bind(py).call1((PyTuple::new(py, shape)?, PyTuple::new(py, strides)?, dtype))?
@@ -85,13 +88,16 @@ pub fn handle(py: Python, device: DeviceId) -> PyResult<Device> {
     Ok(HANDLES.lock().unwrap().entry((gpu, stream)).or_insert(new).clone())
 }
 
-/// From a string or a `torch.device`. Plain `cuda` is PyTorch's current GPU.
+/// From a string, a `torch.device` or a GPU's number. Plain `cuda` is PyTorch's current GPU.
 pub fn device_named(name: &Bound<PyAny>) -> PyResult<DeviceId> {
-    let (py, name) = (name.py(), name.str()?);
-    let device = name.to_str()?.parse().map_err(raise)?;
+    let (py, name) = match name.extract::<usize>() {
+        Ok(gpu) => (name.py(), DeviceId::Cuda(gpu).to_string()),
+        Err(_) => (name.py(), name.str()?.to_str()?.replace("cpu:0", "cpu")),
+    };
+    let device = name.parse().map_err(raise)?;
     let DeviceId::Cuda(gpu) = device else { return Ok(device) };
     start_cuda(py, gpu)?;
-    if name.to_str()?.contains(':') {
+    if name.contains(':') {
         return Ok(device);
     }
     py.import("torch.cuda")?.call_method0("current_device")?.extract().map(DeviceId::Cuda)

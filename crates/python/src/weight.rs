@@ -2,9 +2,9 @@
 
 use crate::array::{Array, Element, Kind};
 use crate::call::{Call, Object, leading};
-use crate::error::{detached, raise};
+use crate::error::{on_cores, raise};
 use crate::{names, torch};
-use kukri::formats::{Checkpoint, checkpoint::StoredTensor};
+use kukri::formats::{self, Checkpoint, checkpoint::StoredTensor};
 use kukri::{Blocks, DType, Device, DeviceId, Format, Matrix};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -88,7 +88,7 @@ impl Weight {
 
     fn matrix(&self, py: Python) -> PyResult<Matrix<'_>> {
         let device = torch::handle(py, self.device_id())?;
-        detached(py, || match &self.source {
+        on_cores(py, || match &self.source {
             Source::Placed(weight) => weight.with_handle(&device)?.to_matrix(),
             Source::File { checkpoint, name, .. } => all_rows(checkpoint.tensor(name)?),
         })
@@ -96,7 +96,7 @@ impl Weight {
 
     fn copy_to(&self, py: Python, device: &Device) -> PyResult<kukri::Weight> {
         let matrix = self.matrix(py)?;
-        detached(py, || place(&matrix, &self.shape, device))
+        on_cores(py, || place(&matrix, &self.shape, device))
     }
 }
 
@@ -112,7 +112,7 @@ impl Weight {
         let blocks = call.as_blocks(names::format(r#type)?)?;
         check_rank("blocks", &call.latest().shape)?;
         let (shape, device) = (blocks.shape(), &call.device);
-        let weight = detached(call.py(), || match order {
+        let weight = on_cores(call.py(), || match order {
             Some(order) => place(&blocks.as_weight().to_matrix()?.with_order(&order)?, &shape, device),
             None => blocks.pack(),
         })?;
@@ -206,7 +206,7 @@ pub fn restore(
 ) -> PyResult<Weight> {
     let py = device.py();
     let (format, device) = (names::format(format)?, torch::handle(py, torch::device_named(device)?)?);
-    let weight = detached(py, || {
+    let weight = on_cores(py, || {
         let matrix = Matrix::new(format, leading(&shape).iter().product(), shape.last().map_or(1, |&it| it), bytes)?;
         place(&order.iter().try_fold(matrix, |matrix, order| matrix.with_order(order))?, &shape, &device)
     })?;
@@ -221,7 +221,7 @@ pub fn quantize(array: &Object, r#type: &Object) -> PyResult<Weight> {
         Call::of_tensor("array", &if is_torch { array.call_method0("detach")? } else { array.clone() })?;
     let (format, shape) = (names::format(r#type)?, values.shape());
     check_rank("array", shape)?;
-    let weight = detached(call.py(), || {
+    let weight = on_cores(call.py(), || {
         let matrix =
             Matrix::quantize(format, leading(shape).iter().product(), shape[shape.len() - 1], &values.to_f32()?)?;
         place(&matrix, shape, values.device())
@@ -232,10 +232,15 @@ pub fn quantize(array: &Object, r#type: &Object) -> PyResult<Weight> {
 /// Every tensor of a GGUF file, a safetensors file or a model's folder, by name, on the CPU.
 ///
 /// A GPTQ, AWQ, compressed-tensors or MLX layer is one weight, named `<layer>.weight`. The files are mapped and read
-/// on first use, so they must not change.
+/// on first use, so they must not change. A warning names the first layer that Kukri cannot read.
 #[pyfunction]
 pub fn load(py: Python<'_>, path: PathBuf) -> PyResult<Bound<'_, PyDict>> {
-    let (checkpoint, weights) = (Arc::new(detached(py, || Ok(Checkpoint::open(path)?))?), PyDict::new(py));
+    let (checkpoint, weights) = (Arc::new(on_cores(py, || Ok(Checkpoint::open(path)?))?), PyDict::new(py));
+    // Such a layer has no `<layer>.weight`, and a KeyError would not say why.
+    let refusal = |tensor: StoredTensor| tensor.format().err().filter(|it| matches!(it, formats::Error::Layer { .. }));
+    if let Some(refusal) = checkpoint.tensors().find_map(refusal) {
+        py.import("warnings")?.call_method1("warn", (refusal.to_string(),))?;
+    }
     for tensor in checkpoint.tensors() {
         let (name, packed) = (tensor.name().to_owned(), OnceLock::new());
         let source = Source::File { checkpoint: checkpoint.clone(), name, packed };

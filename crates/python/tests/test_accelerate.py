@@ -4,6 +4,7 @@ import gguf
 import kukri
 import pytest
 import torch
+from diffusers import FluxTransformer2DModel
 from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
 from kukri.torch import Linear, accelerate
 from support import CRATES, compiled, error, random_blocks
@@ -42,7 +43,7 @@ def test_a_model_keeps_its_values_by_default(device, make, layers):
 
 def test_a_quantized_model_matches_its_dequantized_self_and_generates(device):
     reference = llama(device, tie_word_embeddings=True, attention_bias=True)
-    model = accelerate(copy.deepcopy(reference), "q4_k", skip=["o_proj"])
+    model = accelerate(copy.deepcopy(reference), "q4_k", skip=["0.self_attn.o_proj"])
     # Rows of 96 hold no block of Q4_K.
     assert kinds(model) == {"q4_k", "q8_0"}
     assert type(model.lm_head) is type(model.model.layers[0].self_attn.o_proj) is torch.nn.Linear
@@ -65,6 +66,12 @@ def test_layers_come_from_a_checkpoint(device):
         accelerate(torch.nn.ModuleDict({"bits3": torch.nn.Linear(64, 32)}), weights=weights)
 
 
+def test_layers_that_are_skipped_or_read_by_their_parent_stay():
+    model = accelerate(llama("cpu"), skip=["model.layers.0", "lm"])
+    assert [name for name, it in model.named_modules() if isinstance(it, Linear)] == ["lm_head"]
+    assert not kinds(accelerate(torch.nn.TransformerEncoderLayer(32, 2, 32)))
+
+
 def test_a_layer_with_hooks_stays():
     model = torch.nn.Sequential(torch.nn.Linear(32, 32))
     model[0].register_forward_hook(lambda *_: None)
@@ -75,7 +82,8 @@ def test_a_layer_with_hooks_stays():
 def test_peft_s_adapters_train(device):
     from peft import LoraConfig, get_peft_model
 
-    model = get_peft_model(llama(device), LoraConfig(r=4, target_modules=["q_proj", "v_proj"]))
+    config = LoraConfig(r=4, target_modules=["q_proj", "v_proj"], modules_to_save=["lm_head"])
+    model = get_peft_model(llama(device), config)
     trained = [it for it in model.parameters() if it.requires_grad]
     optimizer, tokens = torch.optim.Adam(trained, 1e-2), torch.arange(20, device=device)[None]
     assert kinds(accelerate(model, "q8_0")) == {"q8_0"}
@@ -86,6 +94,28 @@ def test_peft_s_adapters_train(device):
         losses[-1].backward()
         optimizer.step()
     assert losses[-1] < 0.95 * losses[0]
+    assert all(it.grad is not None for it in trained)
+
+
+def test_a_diffusers_model_matches_itself(device):
+    sizes = {"attention_head_dim": 32, "num_attention_heads": 2, "axes_dims_rope": (8, 12, 12)}
+    sizes |= {"joint_attention_dim": 64, "pooled_projection_dim": 64, "num_single_layers": 1}
+    model = FluxTransformer2DModel(num_layers=1, **sizes).bfloat16()
+    kind = gguf.GGMLQuantizationType.Q8_0
+    for name, dense in list(model.named_modules()):
+        if isinstance(dense, torch.nn.Linear):
+            layer = GGUFLinear(dense.in_features, dense.out_features, True, torch.bfloat16)
+            blocks = gguf.quantize(dense.weight.detach().float().numpy(), kind)
+            layer.weight = GGUFParameter(torch.from_numpy(blocks), quant_type=kind)
+            layer.bias = dense.bias
+            model.set_submodule(name, layer)
+    inputs = [torch.randn(1, 40, 64), torch.randn(1, 7, 64), torch.randn(1, 64), torch.rand(1)]
+    inputs = [it.to(device, torch.bfloat16) for it in [*inputs, *torch.rand(47, 3).split(40)]]
+    with torch.no_grad():
+        expected = model.to(device)(*inputs).sample
+        # As when a pipeline offloads it between steps.
+        actual = accelerate(model).cpu().to(device)(*inputs).sample
+    assert not torch.equal(actual, expected) and error(actual, expected) < 3e-2
 
 
 @pytest.mark.parametrize("type", ["q4_k", "q8_0"])

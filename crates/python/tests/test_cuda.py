@@ -58,6 +58,17 @@ def test_a_graph_replays_on_new_inputs_and_owns_its_scratch(tokens):
     assert torch.cuda.memory_allocated() == before
 
 
+def test_products_in_a_row_share_scratch_but_not_weights():
+    layers = [random_blocks("q4_k", 2048, 2048, device="cuda") for _ in range(4)]
+    x, outputs = torch.randn(40, 2048, device="cuda").bfloat16(), []
+    for _ in range(3):
+        # They queue up behind this, so nothing but their own waiting keeps them apart.
+        torch.cuda._sleep(10_000_000)
+        outputs += [ggml_linear(x, blocks, "q4_k") for blocks, _ in layers]
+    for y, (_, values) in zip(outputs, layers * 3, strict=True):
+        assert_product(y, x, values)
+
+
 @pytest.mark.parametrize("type", ["q4_k", "q8_0"])
 def test_a_long_prompt_on_raw_blocks(type):
     blocks, values = random_blocks(type, 264, 512, device="cuda")

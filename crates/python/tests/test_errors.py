@@ -1,3 +1,5 @@
+import copy
+
 import kukri
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ X, IDS = torch.zeros(2, 64), torch.zeros(2, 1, dtype=torch.int32)
 BLOCKS, HEADS = torch.zeros(8, 68, dtype=torch.uint8), torch.zeros(1, 2, 3, 64)
 WEIGHT = kukri.Weight.from_ggml(BLOCKS, "q8_0")
 EXPERTS = kukri.Weight.from_ggml(BLOCKS.view(2, 4, 68), "q8_0")
+MODEL = torch.nn.Sequential(torch.nn.Linear(64, 8))
 FROZEN = np.frombuffer(bytes(16), np.float32)
 
 REFUSALS = [
@@ -22,6 +25,10 @@ REFUSALS = [
     (TypeError, "type is None", lambda: kukri.quantize(X, None)),
     (TypeError, "v has dtype torch.int64", lambda: kukri.attention(HEADS, HEADS, HEADS.long())),
     (TypeError, "weight is a Tensor", lambda: Linear(X)),
+    (TypeError, "x is a ndarray", lambda: Linear(WEIGHT)(X.numpy())),
+    (TypeError, "dtype is torch.int8", lambda: kukri.embedding(IDS, WEIGHT, torch.int8)),
+    (TypeError, "model is a dict", lambda: accelerate({})),
+    (TypeError, "weights has a Tensor", lambda: accelerate(MODEL, weights=MODEL.state_dict())),
     (TypeError, "one layer", lambda: accelerate(torch.nn.Linear(32, 32))),
     (ValueError, r"x is \[2, 32\]", lambda: kukri.linear(X[:, :32], WEIGHT)),
     (ValueError, r"x is \[\]", lambda: kukri.linear(X[0, 0], WEIGHT)),
@@ -30,6 +37,13 @@ REFUSALS = [
     (ValueError, r"y is \[2, 64\]", lambda: kukri.linear_transposed(X, WEIGHT)),
     (ValueError, r"k is \[2, 64\]", lambda: kukri.attention(HEADS, X, HEADS)),
     (ValueError, "x is on device meta", lambda: kukri.linear(X.to("meta"), WEIGHT)),
+    (ValueError, "x is sparse", lambda: kukri.linear(X.to_sparse(), WEIGHT)),
+    (ValueError, "x is .* under torch.func", lambda: torch.vmap(Linear(WEIGHT))(X)),
+    (ValueError, "x is a negated", lambda: kukri.linear(torch.complex(X, X).conj().imag, WEIGHT)),
+    (ValueError, r"bias has shape \(64,\)", lambda: Linear(WEIGHT, X[0])),
+    (ValueError, "such as 0.weight", lambda: accelerate(MODEL, weights={"blk.0.weight": WEIGHT})),
+    (ValueError, "0 is on device meta", lambda: accelerate(copy.deepcopy(MODEL).to("meta"))),
+    (NotImplementedError, "tangent", lambda: torch.func.jvp(Linear(WEIGHT), (X,), (X,))),
     (ValueError, "x requires grad", lambda: kukri.linear(X.clone().requires_grad_(), WEIGHT)),
     (ValueError, "activation is", lambda: kukri.linear(X, WEIGHT, activation="tanh")),
     (ValueError, "blocks has shape.*whole q4_k", lambda: kukri.Weight.from_ggml(BLOCKS, "q4_k")),

@@ -1,6 +1,9 @@
+import gc
+import pickle
 import subprocess
 import sys
 import threading
+import weakref
 
 import kukri
 import numpy as np
@@ -94,8 +97,32 @@ def test_the_transposed_product(device, dtype, wrap):
 def test_embedding(device):
     blocks, values = random_blocks("q8_0", 50, 64, device=device)
     ids = torch.randint(50, (2, 3), device=device)
-    rows = kukri.embedding(ids, kukri.Weight.from_ggml(blocks, "q8_0"), "bf16")
-    assert torch.equal(rows, values[ids].bfloat16())
+    weight = kukri.Weight.from_ggml(blocks, "q8_0")
+    assert torch.equal(kukri.embedding(ids, weight), values[ids].float())
+    for dtype in "bf16", torch.bfloat16:
+        assert torch.equal(kukri.embedding(ids, weight, dtype), values[ids].bfloat16())
+    assert kukri.embedding(ids, weight, np.float16).dtype == torch.float16
+
+
+def test_blocks_are_pickled_and_collected():
+    (blocks, values), x = random_blocks("q8_0", 64, 96), torch.randn(3, 96)
+    assert_product(kukri.linear(x, pickle.loads(pickle.dumps(kukri.Blocks(blocks, 8)))), x, values)
+    blocks.wrapped, alive = kukri.Blocks(blocks, 8), weakref.ref(blocks)
+    del blocks
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_forked_child_quantizes_and_multiplies():
+    program = """if True:
+        import multiprocessing, kukri, numpy as np
+        def work(_=None):
+            ones = np.ones((512, 512), np.float32)
+            return round(kukri.linear(ones, kukri.quantize(ones, "q8_0")).mean())
+        print(work(), end=" ")
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print(*pool.map_async(work, range(2)).get(20))"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "512 512 512\n"
 
 
 def test_other_threads_run_meanwhile():

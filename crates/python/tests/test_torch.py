@@ -44,6 +44,23 @@ def test_a_backward_pass_outlives_its_module(device):
     assert storage() is None
 
 
+def test_a_gradient_has_a_gradient_and_survives_offloading(device):
+    (module, values), x = layer(device), torch.randn(3, 256, device=device, requires_grad=True)
+    y = torch.randn(3, 64, device=device, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        (of_x,) = torch.autograd.grad(module(x), x, y, create_graph=True)
+        (of_y,) = torch.autograd.grad(of_x, y, x)
+    assert_product(of_x, y, values.T)
+    assert_product(of_y, x, values)
+
+
+def test_a_bias_comes_from_a_checkpoint(device, tmp_path):
+    tensors, x = {"weight": torch.randn(8, 32), "bias": torch.randn(8)}, torch.randn(3, 32)
+    safetensors.torch.save_file(tensors, path := tmp_path / "layer.safetensors")
+    y = Linear(**kukri.load(path)).to(device)(x.to(device))
+    assert error(y.flatten(), torch.nn.functional.linear(x, **tensors).flatten()) < 2e-3
+
+
 def test_experts_run_but_have_no_gradient(device):
     blocks, _ = random_blocks("q4_k", 4, 64, 256, device=device)
     weight, ids = kukri.Weight.from_ggml(blocks, "q4_k"), torch.randint(4, (3, 2), device=device)

@@ -54,6 +54,11 @@ def test_quantized_layers_have_their_own_library_s_values(folder, monkeypatch):
         assert f"{list(values.shape)} {digest(values):016x}" == summary
 
 
+def test_a_layer_that_is_refused_is_explained():
+    with pytest.warns(UserWarning, match="gemv"):
+        kukri.load(FIXTURES / "checkpoints/awq_gemv")
+
+
 @pytest.mark.parametrize("type", ["q4_0", "q5_1", "q8_0"])
 def test_quantize_gives_gguf_s_bytes(device, type):
     values = torch.randn(3, 8, 64, device=device)

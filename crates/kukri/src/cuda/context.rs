@@ -48,14 +48,19 @@ pub(super) struct Context {
 }
 
 /// While this lives, the thread's driver calls go to one context, and may run beside someone's graph capture.
-pub(super) struct Bound(sys::CUstreamCaptureMode);
+pub(super) struct Bound {
+    mode: sys::CUstreamCaptureMode,
+    is_pushed: bool,
+}
 
 impl Drop for Bound {
     fn drop(&mut self) {
         // SAFETY: undoes what `Context::bind` did on this thread.
         unsafe {
-            sys::cuThreadExchangeStreamCaptureMode(&mut self.0);
-            sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut());
+            sys::cuThreadExchangeStreamCaptureMode(&mut self.mode);
+            if self.is_pushed {
+                sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut());
+            }
         }
     }
 }
@@ -148,10 +153,14 @@ impl Context {
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the context is retained for ever.
         unsafe {
-            sys::cuCtxPushCurrent_v2(self.raw.0).during("selecting the GPU")?;
+            let is_pushed = kukri_kernels::linear::raw::knob(9, 0) == 1
+                || query("selecting the GPU", |out| sys::cuCtxGetCurrent(out))? != self.raw.0; // KNOB
+            if is_pushed {
+                sys::cuCtxPushCurrent_v2(self.raw.0).during("selecting the GPU")?;
+            }
             sys::cuThreadExchangeStreamCaptureMode(&mut mode);
+            Ok(Bound { mode, is_pushed })
         }
-        Ok(Bound(mode))
     }
 
     /// Compiles and loads a kernel on its first use.

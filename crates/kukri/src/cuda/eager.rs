@@ -78,6 +78,7 @@ impl Cuda {
         let key = Key { op, addresses, gain, kernels, dependent, planner: Arc::as_ptr(&planner).addr() };
         let start = op.weight.raw_offset().unwrap_or(0) + op.y.offset;
         let digest = [weights, x, y, (start ^ op.m() << 40) as u64];
+        let digest = digest.map(|it| it ^ u64::from(kukri_kernels::linear::raw::knob(0, 0))); // KNOB
         let derive = |scratch| self.derive(call, &planner, scratch);
 
         // Plan and compile before taking the queue, so that other threads go on.
@@ -94,7 +95,7 @@ impl Cuda {
                 None => {
                     let new = new.filter(|new| new.suits(scratch)).map_or_else(|| derive(scratch), Ok)?;
                     let program = Arc::new(self.prepare(new, &bound)?);
-                    remembered.programs.insert(digest, key, program.clone());
+                    remembered.programs.offer(digest, || (key, program.clone()));
                     if program.scratch_bytes > 0 {
                         remembered.scratch.store(scratch, Relaxed);
                     }
@@ -102,7 +103,7 @@ impl Cuda {
                 }
             };
             // SAFETY: the views lie within their buffers, and each plan is the planner's own. Packing waits for the
-            // whole of the product before it, and a surveyed product waits for the packing before it reads its weights.
+            // whole of the product before it, and the launch after it is a plain one.
             program.commands.iter().try_for_each(|Command { cleared, launch, buffers, dependent }| unsafe {
                 cleared.map(|reach| context.clear_reach(reach, stream)).transpose()?;
                 launch.queue(buffers, stream, *dependent, &bound)
@@ -140,9 +141,12 @@ impl Cuda {
         }
         // All the runs are one program, since the scratch belongs to nobody between two.
         for run in raw.runs(scratch) {
-            let (cleared, buffers) = (Some(run.buffers[2]), run.buffers);
-            program.commands.push(Command { cleared, launch: run.pack, buffers, dependent: false });
+            let (cleared, buffers, dependent) =
+                (run.reach, run.buffers, self.dependent && kukri_kernels::linear::raw::knob(6, 0) == 0); // KNOB
+            program.commands.push(Command { cleared, launch: run.pack, buffers, dependent });
+            let next = program.commands.len();
             program.multiply(&run.call, raw.weight_scratch_bytes(), self.dependent, planned);
+            program.commands[next].dependent = kukri_kernels::linear::raw::knob(13, 0) == 2; // KNOB
         }
         Ok(program)
     }

@@ -4,7 +4,7 @@ use super::memory::{Buffer, Stream};
 use crate::backend::Storage;
 use crate::cpu::zeroed;
 use crate::{DeviceId, Format, Matrix, Result};
-use kukri_kernels::linear::Gain;
+use kukri_kernels::linear::{Gain, raw};
 use kukri_kernels::packed::{self, CHUNK, Layout, STRIP};
 use kukri_ops::WeightView;
 use std::collections::{HashMap, hash_map::Entry};
@@ -45,7 +45,8 @@ impl Packed {
             let (batches, staging) = packed.batches(stream)?;
             batches.into_iter().try_for_each(|batch| {
                 staging.write(0, &matrix.bytes()[batch.bytes], stream)?;
-                let (launch, buffers) = (packed::pack(&batch.rows, view.rows()), [staging.address, batch.tiles, reach]);
+                let launch = raw::pack(&batch.rows, staging.address, view.rows(), true);
+                let buffers = [staging.address, batch.tiles, reach];
                 // SAFETY: each buffer holds the batch, and is released in this stream's order.
                 unsafe { stream.context.launch(&launch, &buffers, stream.raw.0, false) }.map_err(Into::into)
             })
@@ -56,7 +57,7 @@ impl Packed {
     pub fn from_blocks(stream: &Arc<Stream>, blocks: &Buffer, view: &WeightView) -> Result<Packed> {
         Packed::filled(stream, view, |packed, reach| {
             let (words, rows) = blocks.words(view)?;
-            let (launch, buffers) = (packed::pack(&rows, rows.rows()), [words, packed.tiles.address, reach]);
+            let (launch, buffers) = (raw::pack(&rows, words, rows.rows(), true), [words, packed.tiles.address, reach]);
             // SAFETY: the view lies within the blocks, and the kernel ends before this constructor returns.
             unsafe { stream.context.launch(&launch, &buffers, stream.raw.0, false) }.map_err(Into::into)
         })

@@ -1,11 +1,11 @@
 //! What is particular to raw blocks on CUDA: the kernel that reads them in place, and the runs that are packed first.
 
 use crate::blocks::Spacing;
-use crate::case::{Case, FEW_AND_MANY, all, assert_same_bits, gaussian_tensor, label, nan_tensor};
+use crate::case::{Case, FEW_AND_MANY, all, assert_same_bits, gaussian_tensor, label, nan_tensor, whole_blocks};
 use crate::extremes::scale_limits;
 use crate::{Outcome, Suite, on_cuda};
 use kukri::DType::{Bf16, F16, F32};
-use kukri::{Activation, Blocks, Device, Format, Indices, Matrix, Tensor, Weight, linear};
+use kukri::{Activation, Blocks, DType, Device, Format, Indices, Matrix, Tensor, Weight, linear};
 
 pub fn register(suite: &mut Suite) {
     for (index, format) in Format::variety().enumerate() {
@@ -18,9 +18,18 @@ pub fn register(suite: &mut Suite) {
             let matrix = case.matrix()?;
             check(gpu, case, &matrix, Spacing::ODD.place(gpu, &matrix, &[])?.as_weight())
         });
+        suite.add_where(on_cuda, name("converted"), move |gpu| converted(gpu, format, [Bf16, F16][index % 2]));
     }
     for format in [Format::Q4_K, Format::MXFP4, Format::Dense(Bf16)] {
-        suite.add_where(on_cuda, format!("raw::{format}::scales_of_all_sizes"), move |gpu| scales(gpu, format));
+        let case = Case::new(format, 0).dtype(F32);
+        suite.add_where(on_cuda, format!("raw::{format}::scales_of_all_sizes"), move |gpu| scales(gpu, case));
+    }
+    // With bf16 tokens only MXFP4 of these is surveyed.
+    for format in [Format::Q4_K, Format::Q8_0, Format::NVFP4, Format::MXFP4] {
+        let case = Case::new(format, 0).dtype(Bf16);
+        let (tiny, huge) = (Case { values: |it, _| 1e-12 * it, ..case }, Case { values: |it, _| 1e14 * it, ..case });
+        let test = move |gpu: &Device| all([tiny, huge].map(|case| scales(gpu, case)));
+        suite.add_where(on_cuda, format!("raw::{format}::bf16_of_all_sizes"), test);
     }
     // Several passes, a row shorter than a chunk, and one too long to stage inline.
     for (n, k) in [(9001, 2304), (70_001, 96), (40, 16_640)] {
@@ -32,8 +41,8 @@ pub fn register(suite: &mut Suite) {
         suite.add_where(on_cuda, format!("raw::replay_m{m}"), move |gpu| replay(gpu, case));
     }
     // More than the scratch holds at once.
-    for (m, n) in [(3, 333), (17, 17_001)] {
-        let plain = Case::new(Format::Dense(F16), m).dtype(F16).shape(n, 4096);
+    for (m, n, x) in [(3, 333, F16), (17, 17_001, F16), (18, 17_001, Bf16)] {
+        let plain = Case::new(Format::Dense(F16), m).dtype(x).shape(n, 4096);
         let case = Case { bias: Some(F32), activation: Some(Activation::Silu), residual: Some(F16), ..plain };
         suite.add_where(on_cuda, format!("raw::epilogue_m{m}"), move |gpu| aligned(gpu, case));
     }
@@ -53,11 +62,26 @@ fn check(gpu: &Device, case: Case, matrix: &Matrix, weight: &Weight) -> Outcome 
     case.judge(gpu, &case.reference(matrix, &x, bias.as_ref(), residual.as_ref())?, &y.to_f32()?)
 }
 
+/// A stack whose edges fall within a strip and within a block's chunks, as tiles and as halves.
+fn converted(gpu: &Device, format: Format, half: DType) -> Outcome {
+    let matrix = Matrix::random(format, 2 * 37, whole_blocks(format, 1288), 0)?;
+    let expected = Vec::from_iter(matrix.dequantize().into_iter().map(|value| half.round(value)));
+    let (aligned, odd) = (Blocks::new(gpu, &matrix, &[2])?, Spacing::ODD.place(gpu, &matrix, &[2])?);
+    let packed = odd.pack()?;
+    assert!(packed.to_matrix()? == matrix, "packing changed the bytes");
+    all([aligned.as_weight(), odd.as_weight(), &packed].map(|weight| {
+        let y = nan_tensor(gpu, &aligned.shape(), half)?;
+        weight.rows_into(None, &y)?;
+        assert_same_bits(&y.to_f32()?, &expected, format_args!("{weight:?} as {half}"));
+        Ok(())
+    }))
+}
+
 /// The gain is found on the device, for each tile or for each run.
-fn scales(gpu: &Device, format: Format) -> Outcome {
-    let cases = scale_limits(format).into_iter().flatten().flat_map(|size| FEW_AND_MANY.map(|m| (size, m)));
+fn scales(gpu: &Device, case: Case) -> Outcome {
+    let cases = scale_limits(case.format).into_iter().flatten().flat_map(|size| FEW_AND_MANY.map(|m| (size, m)));
     all(cases.map(|(size, m)| {
-        let case = Case::new(format, m).dtype(F32);
+        let case = Case { m, ..case };
         let matrix = case.matrix()?.map_floats(|_, value| size.copysign(value));
         check(gpu, case, &matrix, Blocks::new(gpu, &matrix, &[])?.as_weight())
     }))

@@ -1,10 +1,12 @@
 //! From a product on raw blocks to ordinary calls.
 
-use super::Plan;
+use super::{Plan, pack};
 use crate::Launch;
 use crate::linear::planner::REPRODUCIBLE_TOKENS;
 use crate::linear::{self, Addresses, Call, Gain, Gpu};
-use crate::packed::{self, Layout, STRIP};
+use crate::packed::{Layout, STRIP};
+use kukri_formats::DType;
+use kukri_formats::description::FloatKind;
 use kukri_ops::{LinearOp, Precision, View2, WeightView};
 
 /// Packed rows take at most about this much scratch.
@@ -24,9 +26,11 @@ pub struct RawCall {
 /// The product with a run of each matrix's rows.
 #[derive(Clone, Debug)]
 pub struct Run {
-    /// It follows the zeroing of the reach, which is its last buffer, and must not start before the kernel ahead ends.
+    /// The address of the reach, if it is needed. It is zeroed first.
+    pub reach: Option<u64>,
     pub pack: Launch,
     pub buffers: [u64; 3],
+    /// It loads weights at once, so it must not start before the packing ends.
     pub call: Call,
 }
 
@@ -62,8 +66,8 @@ impl RawCall {
 
     pub fn runs(&self, scratch: u64) -> impl Iterator<Item = Run> {
         let (blocks, Call { op, addresses, .. }, run_rows) = (self.blocks, self.call, self.run_rows());
-        let (reach, tiles) = (scratch, scratch + ALIGNMENT as u64);
-        let buffers = [self.address, tiles, reach];
+        let (reach, tiles) = (self.needs_survey().then_some(scratch), scratch + ALIGNMENT as u64);
+        let (buffers, gain) = ([self.address, tiles, scratch], reach.map_or(self.call.gain, Gain::Surveyed));
         (0..blocks.rows()).step_by(run_rows).map(move |first| {
             let weight = packed_run(&blocks, run_rows.min(blocks.rows() - first));
             let strides = &blocks.strides()[2 - blocks.stack().len()..];
@@ -80,23 +84,28 @@ impl RawCall {
                 y: narrow(op.y),
                 ..op
             };
-            Run {
-                pack: packed::pack(&rows.expect("the run lies within the blocks"), weight.rows()),
-                buffers,
-                call: Call {
-                    op,
-                    gain: Gain::Surveyed(reach),
-                    addresses: Addresses { weights: tiles, ..addresses },
-                    ..self.call
-                },
-            }
+            let rows = rows.expect("the run lies within the blocks");
+            let call = Call { op, gain, addresses: Addresses { weights: tiles, ..addresses }, ..self.call };
+            Run { reach, pack: pack(&rows, self.address, weight.rows(), reach.is_some()), buffers, call }
         })
+    }
+
+    /// Whether the weights' size must be found. bf16 has room for whatever a scale of f16 or less can hold.
+    ///
+    /// Without a survey, a single product needs no table of jobs, and reads its tokens where they lie.
+    fn needs_survey(&self) -> bool {
+        if super::knob(5, 0) == 1 {
+            return true;
+        } // KNOB
+        let is_short = |kind| matches!(kind, FloatKind::Ieee(DType::F16) | FloatKind::UnsignedE4m3);
+        let are_short = self.blocks.format().description().factors().all(|factor| is_short(factor.float.kind));
+        !(are_short && self.call.op.x.dtype == DType::Bf16)
     }
 
     /// The runs are whole strips, and about equal.
     fn run_rows(&self) -> usize {
         let strips = self.blocks.rows().div_ceil(STRIP as usize);
-        let runs = strips.div_ceil((PACKED_BYTES / self.packed_bytes(1)).max(1));
+        let runs = strips.div_ceil((((super::knob(4, 128) as usize) << 20) / self.packed_bytes(1)).max(1));
         strips.div_ceil(runs) * STRIP as usize
     }
 

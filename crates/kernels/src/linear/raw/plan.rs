@@ -1,10 +1,10 @@
 //! How the kernel on raw blocks deals its work. No choice here changes a result's bits.
 
 use super::product::Arguments;
-use super::{Kernel, Tile};
+use super::rows::alignment;
+use super::{Kernel, ProductKernel, Tile};
 use crate::Launch;
 use crate::linear::epilogue::{Epilogue, PIECE_TOKENS};
-use crate::linear::fragment::Decoder;
 use crate::linear::job::Jobs;
 use crate::linear::planner::REPRODUCIBLE_TOKENS;
 use crate::linear::{Call, Gpu, Problem, Product, Staging};
@@ -66,7 +66,7 @@ impl Plan {
     fn shared_bytes(&self, problem: &Problem) -> u32 {
         let (tile, layout) = (self.tile, problem.layout);
         let (token, streamed) = if self.inline { (problem.chunks() * CHUNK * 2, 0) } else { (0, self.tokens) };
-        tile.fixed_bytes(layout) + token + tile.stages * (tile.weight_bytes(layout) + streamed * tile.token_pitch())
+        tile.fixed_bytes(layout) + token + tile.stages * (tile.weights(layout).bytes() + streamed * tile.token_pitch())
     }
 
     /// The blocks that fit on a multiprocessor.
@@ -94,14 +94,6 @@ impl Plan {
         work.hypot(waves * (MEMORY_CYCLES + passes * steps * step))
     }
 
-    /// The widest load, of up to a word, that every chunk of every row is aligned for.
-    fn alignment(&self, decoder: Decoder) -> u32 {
-        let moving = self.blocks.lens().into_iter().zip(self.blocks.strides()).filter(|&(len, _)| len > 1);
-        let first = self.address as usize + self.blocks.row_span(0).start;
-        let in_rows = decoder.layout.description().row_header_bytes | decoder.layout.chunk_file_bytes();
-        1 << moving.fold(first as u32 | in_rows | 4, |bits, (_, stride)| bits | stride as u32).trailing_zeros()
-    }
-
     /// `staging` is what the activations go through, in this kernel if the plan is inline.
     pub(in crate::linear) fn launch(
         &self,
@@ -116,7 +108,8 @@ impl Plan {
             .filter(|_| self.inline)
             .map(|staging| staging.inline(problem.k, tile.warps(), tile.shape(problem.layout).registers));
         let (staged, direct) = (staging.is_some_and(Staging::scales_tokens), jobs == Jobs::Direct);
-        let kernel = Kernel { tile, decoder, epilogue, alignment: self.alignment(decoder), staged, inline, direct };
+        let alignment = alignment(&self.blocks, self.address);
+        let kernel = Kernel::Product(ProductKernel { tile, decoder, epilogue, alignment, staged, inline, direct });
         let job_count = if jobs == Jobs::Tiles { product.output.m.div_ceil(self.tokens) } else { product.most_jobs };
         // With matrices of one byte, a job's `weights` are the number of its matrix.
         let weights = product.weights / product.matrix_bytes;

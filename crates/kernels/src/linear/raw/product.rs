@@ -5,7 +5,8 @@
 //! adds the tiles' sums in the order of K, so a result's bits do not depend on how the work was dealt.
 
 use super::fetcher::{Fetcher, Part, Source};
-use super::tile::{TileRows, multiply};
+use super::rows::{Stage, TileRows};
+use super::tile::multiply;
 use crate::Shape;
 use crate::arguments::{Argument, arguments};
 use crate::linear::epilogue::{Epilogue, PIECE_TOKENS};
@@ -17,7 +18,7 @@ use crate::linear::stage::{self, stage_token};
 use crate::linear::{Product, Staging};
 use crate::packed::rows::Rows;
 use crate::packed::{CHUNK, Layout, STRIP};
-use crate::ptx::unaligned::{GRANULE_BYTES, copy_granule, settled};
+use crate::ptx::unaligned::{GRANULE_BYTES, copy_granule};
 use crate::ptx::*;
 use cubecl::prelude::*;
 
@@ -38,7 +39,7 @@ pub struct Tile {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Kernel {
+pub struct ProductKernel {
     pub tile: Tile,
     pub decoder: Decoder,
     pub epilogue: Epilogue,
@@ -96,14 +97,9 @@ impl Tile {
         self.sums_start(layout) + 2 * self.step_sums_bytes()
     }
 
-    /// The granules of a row in a stage, at its worst alignment. An odd count puts eight rows in different banks.
-    pub(super) fn row_granules(self, layout: Layout) -> u32 {
-        (self.slices * layout.chunk_file_bytes() + GRANULE_BYTES - 1).div_ceil(GRANULE_BYTES) | 1
-    }
-
     /// The start of a stage; its tokens follow.
-    pub(super) fn weight_bytes(self, layout: Layout) -> u32 {
-        self.row_warps * STRIP * self.row_granules(layout) * GRANULE_BYTES
+    pub(super) fn weights(self, layout: Layout) -> Stage {
+        Stage { layout, strips: self.row_warps, chunks: self.slices }
     }
 
     pub(super) fn token_pitch(self) -> u32 {
@@ -111,24 +107,28 @@ impl Tile {
     }
 }
 
-impl Kernel {
+impl ProductKernel {
     /// The stages that are sent for before anything else. An inline token would queue behind more than one.
     pub(super) fn early_stages(&self) -> u32 {
         if self.inline.is_some() { 1 } else { self.tile.stages - 1 }
     }
 
-    pub(crate) fn shape(&self) -> Shape {
+    pub(super) fn weights(&self) -> Stage {
+        self.tile.weights(self.decoder.layout)
+    }
+
+    pub(super) fn shape(&self) -> Shape {
         self.tile.shape(self.decoder.layout)
     }
 
-    pub(crate) fn define(&self, builder: &mut KernelBuilder) {
+    pub(super) fn define(&self, builder: &mut KernelBuilder) {
         let arguments = Arguments::declare(builder);
         raw_product::expand(&builder.scope, &arguments, *self);
     }
 }
 
 #[cube]
-fn raw_product(arguments: &Arguments, #[comptime] kernel: Kernel) {
+fn raw_product(arguments: &Arguments, #[comptime] kernel: ProductKernel) {
     launch_dependents();
     let product = &arguments.product;
     let (index, part) = (CUBE_POS_X / product.row_parts, CUBE_POS_X % product.row_parts);
@@ -157,7 +157,7 @@ fn raw_product(arguments: &Arguments, #[comptime] kernel: Kernel) {
 }
 
 #[cube]
-fn take(arguments: &Arguments, job: &Job, part: &Part, #[comptime] kernel: Kernel) {
+fn take(arguments: &Arguments, job: &Job, part: &Part, #[comptime] kernel: ProductKernel) {
     let (tile, layout, inline) = comptime![(kernel.tile, kernel.decoder.layout, kernel.inline.is_some())];
     let (product, shared, warp) = (&job.product, declare_shared(), warp_index());
     let (strip, slice) = (warp % comptime![tile.row_warps], warp / comptime![tile.row_warps]);
@@ -205,12 +205,13 @@ fn take(arguments: &Arguments, job: &Job, part: &Part, #[comptime] kernel: Kerne
         let (own_strip, chunk) = (step.first_strip + strip, step.first_chunk + slice);
         let own_sums = sums + parity * comptime![tile.step_sums_bytes()] + warp * comptime![tile.pieces * PIECE_BYTES];
         if own_strip < part.end_strip && chunk < product.chunks {
-            let stage = settled::<u32>(source.stage(step.stage));
-            let rows = TileRows::new(&source, stage, &step, strip, slice, kernel);
+            let (stage, corner) = (source.stage(step.stage), step.corner());
+            let (weights, alignment) = comptime![(kernel.weights(), kernel.alignment)];
+            let rows = TileRows::new(&source.matrix, &corner, stage, strip, slice, weights, alignment);
             let tokens = if comptime![inline] {
                 token + chunk * CHUNK_BYTES
             } else {
-                stage + comptime![tile.weight_bytes(layout)] + slice * CHUNK_BYTES
+                stage + comptime![weights.bytes()] + slice * CHUNK_BYTES
             };
             let tile_sums = multiply(&rows, codebook, tokens, source.tokens, kernel);
             #[unroll]
@@ -231,7 +232,14 @@ fn take(arguments: &Arguments, job: &Job, part: &Part, #[comptime] kernel: Kerne
 
 /// Waits for the previous kernel, which may write the blocks, and starts to fill the early stages.
 #[cube]
-fn start(fetcher: &mut Fetcher, source: &Source, part: &Part, table: u64, codebook: u32, #[comptime] kernel: Kernel) {
+fn start(
+    fetcher: &mut Fetcher,
+    source: &Source,
+    part: &Part,
+    table: u64,
+    codebook: u32,
+    #[comptime] kernel: ProductKernel,
+) {
     let bytes = comptime![kernel.decoder.layout.codebook_bytes()];
     for byte in range_stepped(UNIT_POS * GRANULE_BYTES, bytes, CUBE_DIM * GRANULE_BYTES) {
         copy_granule(codebook + byte, table + u64::cast_from(byte), GRANULE_BYTES);
@@ -266,7 +274,7 @@ fn finish(
     rescale: &Rescale,
     strip: u32,
     part: &Part,
-    #[comptime] kernel: Kernel,
+    #[comptime] kernel: ProductKernel,
 ) {
     let mut outputs = Sequence::<F32x4>::new();
     #[unroll]

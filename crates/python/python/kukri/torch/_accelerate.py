@@ -14,6 +14,8 @@ from ._module import Linear
 
 Model = TypeVar("Model", bound=nn.Module)
 
+# The parts of names under which PEFT keeps what it trains.
+TRAINED = [".lora_", ".modules_to_save."]
 DENSE_TYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
@@ -28,35 +30,36 @@ def accelerate(
 
     diffusers' GGUF layers multiply their own blocks. Each `nn.Linear` becomes a frozen `Linear`
     whose weight is its entry in `weights`, or else its own, quantized to `type` if that is given.
-    A layer stays if a part of its name is in `skip`, or if it is an adapter's or tied to another.
+    A layer stays if a name in `skip` is part of its own, or if it is an adapter's or tied.
     """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {model.__class__.__name__}: give a torch.nn.Module")
+    if model.__class__ is nn.Linear:
+        raise TypeError("model is one layer, which has no parent to change: use kukri.torch.Linear")
     if type is not None:
         row_bytes(type, 256)  # Refuses an unknown type before any layer changes.
-    weights, skip = weights or {}, {skip} if isinstance(skip, str) else set(skip)
+    parts = [f".{part}." for part in ([skip] if isinstance(skip, str) else skip)] + TRAINED
+    names = [
+        name for name, _ in model.named_modules() if not any(it in f".{name}." for it in parts)
+    ]
+    dense = [name for name in names if is_replaceable(model, name)]
+    given = {} if weights is None else entries(model, dense, weights)
 
-    def is_wanted(name: str) -> bool:
-        return not any(
-            part in skip or part.startswith("lora_") for part in [name, *name.split(".")]
-        )
-
-    names = [name for name, _ in model.named_modules() if is_wanted(name)]
     has_blocks = any([adopt_gguf(model.get_submodule(name)) for name in names])  # noqa: C419
     if has_blocks and type is None and not weights:
         return model  # Whoever quantized it chose to leave the rest dense.
-    if model.__class__ is nn.Linear:
-        raise TypeError("model is one layer, which has no parent to change: use kukri.torch.Linear")
-
     uses = Counter(id(tensor) for _, tensor in model.named_parameters(remove_duplicate=False))
-    for name in names:
+    for name in dense:
         layer = model.get_submodule(name)
-        values = dense_weight(layer)
-        if values is None or uses[id(layer.weight)] > 1:
+        if uses[id(layer.weight)] > 1:
             continue
         if "forward" in vars(layer) or layer._forward_hooks or layer._forward_pre_hooks:
             warnings.warn("layers with hooks stay as they are: accelerate first", stacklevel=2)
             continue
-        given = weights.get(f"{name}.weight")
-        weight = convert(values, type) if given is None else fit(given, values, name)
+        values = dense_weight(layer)
+        if values.is_meta:
+            raise ValueError(f"model's {name} is on device meta: load or allocate it first")
+        weight = given[name].to(values.device) if name in given else convert(values, type)
         parent, _, child = name.rpartition(".")
         setattr(
             model.get_submodule(parent), child, Linear(weight, layer.bias).train(layer.training)
@@ -75,20 +78,32 @@ def adopt_gguf(layer: nn.Module) -> bool:
     return True
 
 
-def dense_weight(layer: nn.Module) -> Tensor | None:
-    """Return a linear layer's `[N, K]`. A subclass may compute anything, so it has none."""
-    if type(layer) is nn.Linear:
-        return layer.weight.detach()
+def is_replaceable(model: nn.Module, name: str) -> bool:
+    """A subclass may compute anything, and PyTorch's encoder reads its layers' weights itself."""
     # That of GPT-2, whose name misleads.
-    if type(layer) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None):
-        return layer.weight.detach().T
-    return None
+    transposed = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+    return type(model.get_submodule(name)) in (nn.Linear, transposed) and not isinstance(
+        model.get_submodule(name.rpartition(".")[0]), nn.TransformerEncoderLayer
+    )
 
 
-def fit(weight: Weight, values: Tensor, name: str) -> Weight:
-    if weight.shape != values.shape:
-        raise ValueError(f"weights has {weight.shape} for {name}, not {tuple(values.shape)}")
-    return weight.to(values.device)
+def dense_weight(layer: nn.Module) -> Tensor:
+    """Return a linear layer's `[N, K]`."""
+    return layer.weight.detach() if type(layer) is nn.Linear else layer.weight.detach().T
+
+
+def entries(model: nn.Module, names: list[str], weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """Return the layers' entries in `weights`, checked before any layer changes."""
+    found = {name: weights[key] for name in names if (key := f"{name}.weight") in weights}
+    if names and weights and not found:
+        other = next(iter(weights))
+        raise ValueError(f"weights has names such as {other}: give such as {names[0]}.weight")
+    for name, weight in found.items():
+        if not isinstance(weight, Weight):
+            raise TypeError(f"weights has a {type(weight).__name__} for {name}: give kukri.Weight")
+        if weight.shape != (shape := tuple(dense_weight(model.get_submodule(name)).shape)):
+            raise ValueError(f"weights has {weight.shape} for {name}, not {shape}")
+    return found
 
 
 def convert(values: Tensor, type: str | int | None) -> Weight:

@@ -26,12 +26,13 @@ class GGUFLinear(utils.GGUFLinear):
     """The blocks stay diffusers' own, so offloading, adapters and saving work as before."""
 
     def forward_native(self, inputs: Tensor) -> Tensor:
-        weight = self.weight
+        # A module's attributes take a microsecond each.
+        weight, bias = self._parameters["weight"], self._parameters["bias"]
         name = TYPE_NAMES.get(getattr(weight, "quant_type", -1))
         if name is None:
             return super().forward_native(inputs)
         x = inputs if self.compute_dtype in (None, inputs.dtype) else inputs.to(self.compute_dtype)
-        return ggml_linear(x, weight, name, self.bias)
+        return ggml_linear(x, weight, name, bias)
 
     # An offloading hook holds on to the original `forward`, which calls one of these two.
     forward_cuda = forward_native

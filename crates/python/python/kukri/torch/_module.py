@@ -19,14 +19,18 @@ class Linear(nn.Module):
     A weight of `[experts, N, K]` takes each token's experts too, as `kukri.moe_linear` does.
     """
 
-    def __init__(self, weight: Weight, bias: Tensor | None = None) -> None:
+    def __init__(self, weight: Weight, bias: Tensor | Weight | None = None) -> None:
         super().__init__()
         if not isinstance(weight, Weight):
             raise TypeError(f"weight is a {type(weight).__name__}: give a kukri.Weight")
         if len(weight.shape) not in (2, 3):
             raise ValueError(f"weight has shape {weight.shape}: give a matrix or a stack of them")
+        if isinstance(bias, Weight):
+            bias = bias.dequantize()
         if bias is not None and not isinstance(bias, nn.Parameter):
             bias = nn.Parameter(torch.as_tensor(bias, device=weight.device), requires_grad=False)
+        if bias is not None and bias.shape not in (weight.shape[:-1], weight.shape[-2:-1]):
+            raise ValueError(f"bias has shape {tuple(bias.shape)}: give {weight.shape[:-1]}")
         self.out_features, self.in_features = weight.shape[-2:]
         self.register_parameter("bias", bias)
         self._adopt(weight)

@@ -6,7 +6,10 @@ An operation takes only tensors, so its weight is either raw blocks or the handl
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from .. import _native
 from .._native import Blocks, Weight
@@ -31,7 +34,7 @@ def operand(weight: Tensor, type: str) -> Weight | Blocks:
         return Blocks(weight, type)
     packed: Weight | None = getattr(weight.untyped_storage(), "kukri_weight", None)
     if packed is None:
-        raise ValueError("a kukri Linear's buffer was replaced: move the module with .to()")
+        raise ValueError("a kukri Linear's buffer was copied: move the module only with .to()")
     return packed
 
 
@@ -43,15 +46,17 @@ def multiply(x: Tensor, weight: Weight | Blocks, bias: Tensor | None, ids: Tenso
 
 def is_observed(x: Tensor, bias: Tensor | None) -> bool:
     """Tell whether a tracer or autograd must see the call. Dispatching costs more than it does."""
+    if type(x) is not Tensor:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"x is a {type(x).__name__}: give a tensor")
+        return True
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+        raise NotImplementedError("x has a tangent, which this call drops: use reverse mode")
     return (
-        torch.compiler.is_compiling()
-        or type(x) is not Tensor
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or (
-            torch.is_grad_enabled()
-            and (x.requires_grad or (bias is not None and bias.requires_grad))
-        )
+        is_compiling()
+        or _is_tracing()
+        or _len_torch_dispatch_stack() > 0
+        or ((x.requires_grad or (bias is not None and bias.requires_grad)) and is_grad_enabled())
     )
 
 
@@ -75,14 +80,26 @@ def _(y: Tensor, weight: Tensor, type: str, columns: int) -> Tensor:
     return y.new_empty(*y.shape[:-1], columns)
 
 
+def remember(ctx: Any, weight: Tensor, type: str) -> None:
+    ctx.type = type
+    # Hooks that offload saved tensors copy them, and a handle's copy stands for nothing.
+    if type == PACKED:
+        ctx.handle = weight
+    else:
+        ctx.save_for_backward(weight)
+
+
+def recall(ctx: Any) -> Tensor:
+    return ctx.handle if ctx.type == PACKED else ctx.saved_tensors[0]
+
+
 def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, ctx.type, _, _ = inputs
-    ctx.columns = x.shape[-1]
-    ctx.save_for_backward(weight)
+    ctx.columns = inputs[0].shape[-1]
+    remember(ctx, *inputs[1:3])
 
 
 def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    (weight,) = ctx.saved_tensors
+    weight = recall(ctx)
     if weight.ndim != 2:
         raise NotImplementedError(
             "a stack of weights has no gradient: use a Linear for each matrix"
@@ -95,7 +112,16 @@ def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return of_x, None, None, of_bias, None
 
 
+def save_transposed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    remember(ctx, *inputs[1:3])
+
+
+def backward_transposed(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return linear(gradient, recall(ctx), ctx.type, None, None), None, None, None
+
+
 linear.register_autograd(backward, setup_context=save)
+linear_transposed.register_autograd(backward_transposed, setup_context=save_transposed)
 
 
 def type_name(type: str | int) -> str:
