@@ -249,7 +249,7 @@ fn placed(buffer: u64, rows: kukri_ops::Rows) -> Rows {
     Rows { address: buffer + rows.offset as u64, entry_stride, head_stride, row_stride, step: rows.step as u64 }
 }
 
-fn operand(buffer: u64, rows: kukri_ops::Rows, size: usize) -> Operand {
+pub(crate) fn operand(buffer: u64, rows: kukri_ops::Rows, size: usize) -> Operand {
     let unaligned = Operand { format: rows.format, size: size as u32, aligned: false };
     let mut places = rows.strides.into_iter().chain([buffer as usize + rows.offset]);
     let has_no_gaps = unaligned.dense().is_some_and(|dtype| dtype.size() == rows.step);

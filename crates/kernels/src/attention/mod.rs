@@ -23,6 +23,7 @@ mod walk;
 mod warps;
 
 pub use hopper::HopperTile;
+pub(crate) use launches::operand;
 pub use launches::{Addresses, Call};
 pub use merge::Combine;
 pub use plan::{Plan, Problem, Tile};

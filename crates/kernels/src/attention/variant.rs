@@ -53,7 +53,7 @@ impl Variant {
 }
 
 impl Operand {
-    pub(super) fn dense(self) -> Option<DType> {
+    pub(crate) fn dense(self) -> Option<DType> {
         if let Format::Dense(dtype) = self.format { Some(dtype) } else { None }
     }
 
@@ -80,13 +80,13 @@ impl Operand {
     }
 
     /// The power of two that keeps a quantized value within f16, whatever its scale and offset.
-    pub(super) fn gain(self) -> f32 {
+    pub(crate) fn gain(self) -> f32 {
         let description = self.format.description();
         let reach = description.magnitude().map_or(1, |magnitude| magnitude + u32::from(description.offset.is_some()));
         1.0 / reach.next_power_of_two() as f32
     }
 
-    pub(super) fn layout(self) -> Layout {
+    pub(crate) fn layout(self) -> Layout {
         Layout::new(self.format)
     }
 

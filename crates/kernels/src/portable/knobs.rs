@@ -41,6 +41,18 @@ knobs! {
     LongCrews "planes of a long tile" [4, 2, 8],
     /// K is sliced until a product of 16 tokens has this many crews.
     BusyCrews "planes that fill the GPU" [2048, 256, 1024, 4096, 8192],
+    /// The most rows of a KV head, which are its heads times the queries, that attend without matrices.
+    VectorRows "queries without matrices" [8, 4, 16],
+    /// Those that share each key that a lane loads.
+    TeamRows "queries of a lane" [4, 2, 8],
+    TeamKeys "keys of a lane" [4, 2, 8],
+    /// The most that a few rows take in one launch.
+    ShortCacheKeys "keys of a short cache" [1024, 256, 2048],
+    ShortCachePlanes "planes of a group on a short cache" [16, 8, 4],
+    TileCrews "planes of a tile of queries" [4, 2, 8],
+    TileKeys "keys of a tile" [64, 32],
+    /// The keys are split until attention has this many.
+    AttendingPlanes "planes that attention fills the GPU with" [2048, 512, 1024, 4096],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

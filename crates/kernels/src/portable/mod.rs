@@ -2,6 +2,7 @@
 //!
 //! A planner takes each buffer's *address*, which is only a name for it, and gives each launch those of its buffers.
 
+pub mod attention;
 mod knobs;
 pub mod product;
 pub mod splice;
@@ -106,6 +107,8 @@ pub enum Kernel {
     Route,
     Stage(product::Staging),
     Product(product::Kernel),
+    Attention(attention::Kernel),
+    Merge(attention::Merge),
 }
 
 impl Kernel {
@@ -115,6 +118,8 @@ impl Kernel {
             Kernel::Route => ("kukri_sort_tokens", product::route::THREADS),
             Kernel::Stage(kernel) => ("kukri_stage_tokens", kernel.threads),
             Kernel::Product(kernel) => ("kukri_product", kernel.tile.threads()),
+            Kernel::Attention(kernel) => ("kukri_attention", kernel.tile.threads()),
+            Kernel::Merge(_) => ("kukri_merge_splits", attention::Merge::THREADS),
         };
         Shape::new(name, threads, 1)
     }
@@ -125,6 +130,8 @@ impl Kernel {
             Kernel::Route => product::route::define(builder),
             Kernel::Stage(kernel) => kernel.define(builder, target),
             Kernel::Product(kernel) => kernel.define(builder, target),
+            Kernel::Attention(kernel) => kernel.define(builder, target),
+            Kernel::Merge(kernel) => kernel.define(builder, target),
         }
     }
 

@@ -215,8 +215,8 @@ impl Backend for Portable {
         Ok(packed_bytes(&op.weight) + program.scratch_bytes)
     }
 
-    fn attention(&self, _op: &AttentionOp, _operands: &AttentionOperands) -> Result<()> {
-        Err(super::Error::Lacks { device: self.id(), what: "attention" }.into())
+    fn attention(&self, op: &AttentionOp, operands: &AttentionOperands) -> Result<()> {
+        self.attend(op, operands)
     }
 
     fn layer(&self, op: &LayerOp, operands: &[&Storage]) -> Result<()> {

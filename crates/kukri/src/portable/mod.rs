@@ -1,6 +1,7 @@
 //! Metal and Vulkan, through CubeCL's own runtimes. Metal is built on macOS, and Vulkan with the feature `vulkan`.
 
 mod adapters;
+mod attention;
 mod backend;
 mod memory;
 mod products;
