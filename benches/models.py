@@ -34,7 +34,7 @@ class Test:
     def llama_arguments(self, model: str) -> list[str]:
         """One for each setting that may be llama.cpp's best: its micro-batch, and cuBLAS."""
         settings = [(512, False)]
-        if self.kind == "prompt":
+        if self.kind == "prompt" and self.tokens > 512:
             settings = [(2048, model == "8b"), (4096, True)]
         elif self.kind == "verify" and self.tokens > 128:
             settings.append((512, True))
@@ -91,9 +91,10 @@ class Sides:
     llama: Path
     model: str
     file: Path
+    device: str = "cuda"
 
     def kukri_command(self, *arguments: object) -> list[str]:
-        return [str(self.kukri), *map(str, arguments), "-m", str(self.file)]
+        return list(map(str, [self.kukri, *arguments, "-m", self.file, "--device", self.device]))
 
     def llama_command(self, *tests: str) -> list[str]:
         return [str(self.llama), str(self.file), *tests]
@@ -171,19 +172,22 @@ def line(name: str, values: Sequence[str], gain: float, *targets: float | None) 
     return [name, *values, ratio(gain), ratio(floor), ratio(goal), verdict]
 
 
+def speed_line(row: Row, theirs: Times, ours: Times) -> list[str]:
+    test, llama, kukri = row.test, theirs[row.test], ours[row.test]
+    name = f"{row.model}: {test.kind} {test.tokens} at depth {test.depth}"
+    values = [f"{test.tokens / ms * 1e3:,.0f} tokens/s" for ms in (llama, kukri)]
+    if test.kind == "verify":
+        curve = {t.tokens: ms for t, ms in ours.items() if t.kind == "verify"}
+        is_cliff = any(n > test.tokens and ms * NOISE < kukri for n, ms in curve.items())
+        remark = f"{kukri / curve[1]:.2f} of one token{', a CLIFF' * is_cliff}"
+        values = [f"{llama:.2f} ms", f"{kukri:.2f} ms ({remark})"]
+    return line(name, values, llama / kukri, row.floor, row.goal)
+
+
 def speed_lines(sides: Sides, rows: Sequence[Row]) -> Iterator[list[str]]:
     tests = [row.test for row in rows]
-    both = sides.llama_times(tests), sides.kukri_times(tests)
-    for row in rows:
-        test, (llama, kukri) = row.test, (times[row.test] for times in both)
-        name = f"{row.model}: {test.kind} {test.tokens} at depth {test.depth}"
-        values = [f"{test.tokens / ms * 1e3:,.0f} tokens/s" for ms in (llama, kukri)]
-        if test.kind == "verify":
-            curve = {t.tokens: ms for t, ms in both[1].items() if t.kind == "verify"}
-            is_cliff = any(n > test.tokens and ms * NOISE < kukri for n, ms in curve.items())
-            remark = f"{kukri / curve[1]:.2f} of one token{', a CLIFF' * is_cliff}"
-            values = [f"{llama:.2f} ms", f"{kukri:.2f} ms ({remark})"]
-        yield line(name, values, llama / kukri, row.floor, row.goal)
+    theirs, ours = sides.llama_times(tests), sides.kukri_times(tests)
+    return (speed_line(row, theirs, ours) for row in rows)
 
 
 def memory_lines(sides: Sides) -> Iterator[list[str]]:

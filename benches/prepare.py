@@ -1,4 +1,4 @@
-"""Fetches the peers from PyPI and builds them. Needs g++, but no GPU."""
+"""Fetches the peers and builds them. Needs g++, but no GPU."""
 
 import argparse
 import os
@@ -13,6 +13,7 @@ HERE = Path(__file__).resolve().parent
 VLLM = "0.36.0"
 HUMMING = "0.1.22"
 LLAMA_CPP_PYTHON = "0.3.36"  # vendors llama.cpp 0c1e57098
+CONDA_LLAMA_CPP = "llama.cpp=9222=cpu*"  # that build has Vulkan too
 BUILD_TOOLS = ("cmake==4.5.2", "ninja==1.13.2")
 CUDA_TOOLS = (
     "nvidia-cublas==13.1.0.3",
@@ -77,6 +78,16 @@ def cpu(folder: Path, jobs: int) -> None:
     run_cmake(folder, jobs, "ggml/cpu", {"OUTPUT_DIR": folder / "cpu"})
 
 
+def vulkan(folder: Path, jobs: int) -> None:
+    """conda-forge's llama.cpp, which needs micromamba."""
+    prefix = folder / "vulkan"
+    if not prefix.exists():
+        run("micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", CONDA_LLAMA_CPP)
+    flags = ["-std=c++17", "-O1", "-DVULKAN_PEER", f"-I{prefix}/include", f"-L{prefix}/lib"]
+    libraries = ["-lllama", "-lggml", "-lggml-base", "-Wl,-rpath,$ORIGIN/lib,--allow-shlib-undefined"]
+    run("g++", *flags, HERE / "ggml/model.cpp", *libraries, "-o", prefix / "llama_model")
+
+
 def build_llama_cpp(folder: Path, jobs: int, whole_models: bool) -> None:
     tools = folder / "build/tools"
     cuda = tools / "nvidia/cu13"
@@ -121,7 +132,7 @@ def run_cmake(folder: Path, jobs: int, project: str, options: Mapping[str, objec
 
 
 def main() -> None:
-    steps = {step.__name__: step for step in (machete, fa3, humming, ggml, llama, cpu)}
+    steps = {step.__name__: step for step in (machete, fa3, humming, ggml, llama, cpu, vulkan)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", nargs="*", help=f"any of {', '.join(steps)}; all by default")
     parser.add_argument("--folder", type=Path, default=HERE / "peers", help="where they go")

@@ -1,4 +1,4 @@
-// Whether a worker is built for ../cpu.py, and its threads there.
+// Which llama.cpp a worker is built for, and its threads on the CPU.
 #pragma once
 
 #include <cstdlib>
@@ -8,6 +8,13 @@
 constexpr bool ON_CPU = true;
 #else
 constexpr bool ON_CPU = false;
+#endif
+
+// Whether ggml is linked to its backends.
+#if defined(CPU_PEER) || defined(VULKAN_PEER)
+constexpr bool HAS_BACKENDS = true;
+#else
+constexpr bool HAS_BACKENDS = false;
 #endif
 
 // As many as Kukri has.

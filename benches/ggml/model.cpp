@@ -1,4 +1,4 @@
-// Times whole models in llama.cpp, for ../models.py, ../llama_cpp.py and ../cpu.py:
+// Times whole models in llama.cpp, for ../models.py, ../llama_cpp.py, ../vulkan.py and ../cpu.py:
 //   llama_model MODEL TEST...
 //
 // A test is KIND,TOKENS,DEPTH,MICRO_BATCH,CUBLAS,REPETITIONS, and prints its median milliseconds.
@@ -200,11 +200,11 @@ int main(int argc, char **argv) try {
     // With no driver the tests run on the CPU, which is enough to try a file.
     if (const char *plugin = std::getenv("GGML_BACKEND_PATH")) {
         if (!ggml_backend_load(plugin)) throw std::runtime_error("ggml did not take the backend");
-    } else if (!ON_CPU && dlopen("libcuda.so.1", RTLD_NOW | RTLD_GLOBAL)) {
+    } else if (!HAS_BACKENDS && dlopen("libcuda.so.1", RTLD_NOW | RTLD_GLOBAL)) {
         cuda_library = load_backend(folder / "libggml-cuda.so");
         if (!llama_supports_gpu_offload()) throw std::runtime_error("ggml found no GPU");
     }
-    if (!ON_CPU) load_backend(folder / "libggml-cpu.so");
+    if (!HAS_BACKENDS) load_backend(folder / "libggml-cpu.so");
     llama_backend_init();
 
     llama_model_params params = llama_model_default_params();

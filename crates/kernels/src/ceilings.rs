@@ -8,11 +8,15 @@ use cubecl::prelude::*;
 use kukri_formats::DType;
 
 pub(crate) const THREADS: u32 = 256;
-const LOADS_IN_FLIGHT: u32 = 8;
+pub(crate) const LOADS_IN_FLIGHT: u32 = 8;
 const TOKENS: u32 = 256;
 /// A thread's independent sums of f32, and its steps on each in a round, which dwarf the loop's own instructions.
 const CHAINS: usize = 8;
 const STEPS: usize = 32;
+/// A thread's, in such a round.
+pub(crate) const FLOAT_OPERATIONS: u32 = (2 * CHAINS * STEPS) as u32;
+/// The one digest of its work that a thread stores.
+pub(crate) const UNLIKELY: u32 = 0x1234_5678;
 const OPERAND_BYTES: u32 = TOKENS * 128;
 
 arguments! {
@@ -48,18 +52,24 @@ pub fn multiply(address: u64, gpu: &Gpu, rounds: u32) -> (Launch, f64) {
 pub fn multiply_f32(address: u64, gpu: &Gpu, rounds: u32) -> (Launch, f64) {
     let blocks = 2 * gpu.multiprocessors;
     let launch = Launch::new(Kernel::F32Ceiling, blocks, 0, &Probe { address, rounds, ..Probe::default() });
-    (launch, f64::from(blocks * THREADS) * f64::from(rounds) * (2 * CHAINS * STEPS) as f64)
+    (launch, f64::from(blocks * THREADS) * f64::from(rounds) * f64::from(FLOAT_OPERATIONS))
 }
 
 #[cube]
 pub(crate) fn multiply_floats(probe: &Probe) {
+    keep(multiply_floats_for(probe.rounds), probe);
+}
+
+/// Gives a digest of the results.
+#[cube]
+pub(crate) fn multiply_floats_for(rounds: u32) -> u32 {
     let mut sums = Array::<f32>::new(CHAINS);
     #[unroll]
     for chain in 0..CHAINS {
         sums[chain] = f32::reinterpret(noise(UNIT_POS * CHAINS as u32 + chain as u32));
     }
     let term = f32::reinterpret(noise(!UNIT_POS));
-    for _round in 0..probe.rounds {
+    for _round in 0..rounds {
         #[unroll]
         for index in 0..comptime![CHAINS * STEPS] {
             // A factor in the instruction spares a register's port.
@@ -71,7 +81,7 @@ pub(crate) fn multiply_floats(probe: &Probe) {
     for chain in 0..CHAINS {
         digest ^= u32::reinterpret(sums[chain]);
     }
-    keep(digest, probe);
+    digest
 }
 
 #[cube]
@@ -159,7 +169,7 @@ fn sum_by_wgmma(fragments: &Sequence<U32x4>, rounds: u32) -> f32 {
 
 /// Two bf16 values with random signs and mantissas: the tensor cores draw less power, and so run faster, on zeros.
 #[cube]
-fn noise(seed: u32) -> u32 {
+pub(crate) fn noise(seed: u32) -> u32 {
     let mixed = seed * 0x9e37_79b1u32;
     (((mixed ^ (mixed >> 15)) * 0x85eb_ca6bu32) & 0x81ff_81ffu32) | 0x3e00_3e00u32
 }
@@ -167,5 +177,5 @@ fn noise(seed: u32) -> u32 {
 /// Stops the compiler from discarding the work that led to `digest`.
 #[cube]
 fn keep(digest: u32, probe: &Probe) {
-    store_if::<u64, u32>(digest == 0x1234_5678u32, probe.address, digest, 4u32);
+    store_if::<u64, u32>(digest == UNLIKELY, probe.address, digest, 4u32);
 }

@@ -1,10 +1,10 @@
-//! The arrays of one call, as the library's operands. No element is copied.
+//! The arrays of one call, as the library's operands. No element is copied, except to and from Metal or Vulkan.
 
 use crate::array::{Array, Element, Kind};
 use crate::error::{detached, raise};
 use crate::torch;
 use kukri::ops::View;
-use kukri::{Blocks, DType, Device, Format, Indices, Tensor};
+use kukri::{Blocks, DType, Device, DeviceId, Format, Indices, Memory, Tensor};
 use pyo3::exceptions::PyValueError;
 use pyo3::{intern, prelude::*};
 
@@ -13,7 +13,10 @@ pub type Object<'py> = Bound<'py, PyAny>;
 /// The first array decides the device and the kind of the output. All live until the work has run or is queued, and
 /// PyTorch reuses a GPU's memory only in the order of the stream. The operands must not outlive the call.
 pub struct Call<'py> {
+    /// That of the arrays.
     pub device: Device,
+    /// Where the work runs instead, on copies.
+    remote: Option<Device>,
     arrays: Vec<Array<'py>>,
 }
 
@@ -23,7 +26,22 @@ impl<'py> Call<'py> {
         let device = torch::handle(object.py(), first.device)?;
         let mut arrays = Vec::with_capacity(4);
         arrays.push(first);
-        Ok(Call { device, arrays })
+        Ok(Call { device, remote: None, arrays })
+    }
+
+    /// No kind of array lives on Metal or Vulkan, so a weight that is there takes those of the host.
+    pub fn reaching(mut self, device: DeviceId) -> PyResult<Self> {
+        if torch::is_remote(device) && self.device.id() == DeviceId::Cpu {
+            self.remote = Some(torch::handle(self.py(), device)?);
+        }
+        Ok(self)
+    }
+
+    fn sent<T: Send + Sync>(&self, operand: T, copy: fn(&T, &Device) -> kukri::Result<T>) -> PyResult<T> {
+        match &self.remote {
+            Some(remote) => detached(self.py(), || copy(&operand, remote)),
+            None => Ok(operand),
+        }
     }
 
     /// For the usual first argument, which is floats.
@@ -48,9 +66,9 @@ impl<'py> Call<'py> {
         Ok(self)
     }
 
-    pub fn check_device(&self, name: &str, device: kukri::DeviceId) -> PyResult<()> {
+    pub fn check_device(&self, name: &str, device: DeviceId) -> PyResult<()> {
         let first = &self.arrays[0];
-        if device == first.device {
+        if device == first.device || self.remote.as_ref().is_some_and(|remote| remote.id() == device) {
             return Ok(());
         }
         let (other, own) = (first.name, first.device);
@@ -89,7 +107,8 @@ impl<'py> Call<'py> {
             return Err(PyValueError::new_err(format!("{} is a negated view: give its .resolve_neg()", array.name)));
         }
         // SAFETY: the array holds what it says, on this device, for as long as the call. Outputs overlap no input.
-        unsafe { Tensor::from_pointer(&self.device, array.address, dtype, &array.shape, &array.strides) }.map_err(raise)
+        let tensor = unsafe { Tensor::from_pointer(&self.device, array.address, dtype, &array.shape, &array.strides) };
+        self.sent(tensor.map_err(raise)?, Tensor::to_device)
     }
 
     /// Of an int64, the low half is read.
@@ -102,7 +121,8 @@ impl<'py> Call<'py> {
         };
         let strides = Vec::from_iter(array.strides.iter().map(|stride| stride * words));
         // SAFETY: as for a tensor.
-        unsafe { Indices::from_pointer(&self.device, array.address, &array.shape, &strides) }.map_err(raise)
+        let ids = unsafe { Indices::from_pointer(&self.device, array.address, &array.shape, &strides) };
+        self.sent(ids.map_err(raise)?, |ids, device| Indices::new(device, &ids.to_vec()?, ids.shape()))
     }
 
     pub fn as_blocks(&self, format: Format) -> PyResult<Blocks> {
@@ -152,7 +172,14 @@ impl<'py> Call<'py> {
         };
         // SAFETY: the array is new, contiguous and on this device.
         let tensor = unsafe { Tensor::from_pointer(&self.device, address, dtype, shape, view.strides()) };
-        detached(py, || work(&tensor?)).map(|()| output)
+        let Some(remote) = &self.remote else { return detached(py, || work(&tensor?)).map(|()| output) };
+        detached(py, || {
+            let own = tensor?.memory();
+            let memory = Memory::unwritten(remote, own.len())?;
+            work(&memory.tensor(dtype, shape, view.strides())?)?;
+            own.copy_from(&memory)
+        })?;
+        Ok(output)
     }
 }
 

@@ -3,10 +3,16 @@
 use crate::blocks::Blocks;
 use crate::call::{Call, Object, Optionally, with_last};
 use crate::{names, weight::Weight};
-use kukri::{DType, Linear, Precision};
+use kukri::{DType, DeviceId, Linear, Precision};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use std::borrow::Cow;
+
+/// With the first array, which `weight` is to meet.
+fn start<'py>(name: &'static str, array: &Object<'py>, weight: &Object<'py>) -> PyResult<Call<'py>> {
+    let device = weight.cast_exact::<Weight>().map_or(DeviceId::Cpu, |packed| packed.get().device_id());
+    Call::new(name, array)?.reaching(device)
+}
 
 fn operand<'a, 'py>(call: &mut Call<'py>, weight: &'a Object<'py>) -> PyResult<Cow<'a, kukri::Weight>> {
     if let Ok(packed) = weight.cast_exact::<Weight>() {
@@ -43,8 +49,8 @@ pub fn linear<'py>(
     residual: Option<&Object<'py>>,
     exact: bool,
 ) -> PyResult<Object<'py>> {
-    let (mut call, x) = Call::of_tensor("x", x)?;
-    let weight = operand(&mut call, weight)?;
+    let mut call = start("x", x, weight)?;
+    let (x, weight) = (call.as_tensor()?, operand(&mut call, weight)?);
     let (bias, residual) = (call.optional("bias", bias)?, call.optional("residual", residual)?);
     let product = product(&weight, bias.as_ref(), activation, exact)?.with(residual.as_ref(), Linear::residual);
     call.produce(&with_last(x.shape(), weight.shape()[0]), x.dtype(), |y| product.apply_into(&x, y))
@@ -64,8 +70,8 @@ pub fn moe_linear<'py>(
     activation: Option<&str>,
     exact: bool,
 ) -> PyResult<Object<'py>> {
-    let (mut call, x) = Call::of_tensor("x", x)?;
-    let weight = operand(&mut call, weight)?;
+    let mut call = start("x", x, weight)?;
+    let (x, weight) = (call.as_tensor()?, operand(&mut call, weight)?);
     let (ids, bias) = (call.add("ids", ids)?.as_indices()?, call.optional("bias", bias)?);
     let product = product(&weight, bias.as_ref(), activation, exact)?.experts(&ids);
     call.produce(&[ids.shape(), &weight.shape()[..1]].concat(), x.dtype(), |y| product.apply_into(&x, y))
@@ -74,8 +80,8 @@ pub fn moe_linear<'py>(
 /// `y @ weight` for `y` of `[..., N]`: the gradient of the input of `linear`.
 #[pyfunction]
 pub fn linear_transposed<'py>(y: &Object<'py>, weight: &Object<'py>) -> PyResult<Object<'py>> {
-    let (mut call, y) = Call::of_tensor("y", y)?;
-    let weight = operand(&mut call, weight)?;
+    let mut call = start("y", y, weight)?;
+    let (y, weight) = (call.as_tensor()?, operand(&mut call, weight)?);
     let shape = with_last(y.shape(), weight.shape()[1]);
     call.produce(&shape, y.dtype(), |x| kukri::linear_transposed_into(&y, &weight, x))
 }
@@ -84,7 +90,7 @@ pub fn linear_transposed<'py>(y: &Object<'py>, weight: &Object<'py>) -> PyResult
 #[pyfunction]
 #[pyo3(signature = (ids, weight, dtype=None))]
 pub fn embedding<'py>(ids: &Object<'py>, weight: &Object<'py>, dtype: Option<&Object<'py>>) -> PyResult<Object<'py>> {
-    let mut call = Call::new("ids", ids)?;
+    let mut call = start("ids", ids, weight)?;
     let (ids, weight) = (call.as_indices()?, operand(&mut call, weight)?);
     let shape = [ids.shape(), &weight.shape()[1..]].concat();
     call.produce(&shape, dtype.map_or(Ok(DType::F32), names::dtype)?, |y| weight.rows_into(Some(&ids), y))

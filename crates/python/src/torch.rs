@@ -72,7 +72,11 @@ pub fn empty<'py>(
 pub fn handle(py: Python, device: DeviceId) -> PyResult<Device> {
     static CURRENT_STREAM: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     static HANDLES: Mutex<BTreeMap<(usize, usize), Device>> = Mutex::new(BTreeMap::new());
-    let DeviceId::Cuda(gpu) = device else { return Ok(Device::cpu()) };
+    let gpu = match device {
+        DeviceId::Cuda(gpu) => gpu,
+        DeviceId::Cpu => return Ok(Device::cpu()),
+        _ => return detached(py, || Device::open(device)),
+    };
     let current_stream = CURRENT_STREAM.get_or_try_init(py, || {
         start_cuda(py, gpu)?;
         // What Triton asks too. The public call makes an object, which takes several microseconds.
@@ -86,6 +90,11 @@ pub fn handle(py: Python, device: DeviceId) -> PyResult<Device> {
     // the library asks. Its users answer for memory that crosses streams or is captured, as they do for any tensor.
     let new = detached(py, || unsafe { Device::cuda(gpu)?.on_cuda_stream_with(stream as *mut _, allocate) })?;
     Ok(HANDLES.lock().unwrap().entry((gpu, stream)).or_insert(new).clone())
+}
+
+/// Whether neither NumPy nor PyTorch has arrays there.
+pub fn is_remote(device: DeviceId) -> bool {
+    !matches!(device, DeviceId::Cpu | DeviceId::Cuda(_))
 }
 
 /// From a string, a `torch.device` or a GPU's number. Plain `cuda` is PyTorch's current GPU.
@@ -105,7 +114,7 @@ pub fn device_named(name: &Bound<PyAny>) -> PyResult<DeviceId> {
 
 fn start_cuda(py: Python, gpu: usize) -> PyResult<()> {
     // Opening a GPU that is there would take some of its memory; opening one that is not says why.
-    detached(py, || if Device::list()?.contains(&DeviceId::Cuda(gpu)) { Ok(()) } else { Device::cuda(gpu).map(drop) })?;
+    detached(py, || if Device::gpus()?.contains(&DeviceId::Cuda(gpu)) { Ok(()) } else { Device::cuda(gpu).map(drop) })?;
     py.import("torch.cuda").and_then(|cuda| cuda.call_method0("init")).map_err(|cause| {
         PyRuntimeError::new_err(format!("a GPU's memory comes from PyTorch ({cause}): install its build for CUDA"))
     })?;

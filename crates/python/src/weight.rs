@@ -75,7 +75,7 @@ impl Weight {
         }
     }
 
-    fn device_id(&self) -> DeviceId {
+    pub fn device_id(&self) -> DeviceId {
         if let Source::Placed(weight) = &self.source { weight.device().id() } else { DeviceId::Cpu }
     }
 
@@ -140,7 +140,7 @@ impl Weight {
         self.stored_format().map(names::full_name)
     }
 
-    /// `"cpu"`, or such as `"cuda:0"`.
+    /// `"cpu"`, `"metal"`, or such as `"cuda:0"` and `"vulkan:0"`.
     #[getter]
     fn device(&self) -> String {
         self.device_id().to_string()
@@ -157,9 +157,11 @@ impl Weight {
 
     /// The exact values as float32: a tensor on its device if it was made from one, and otherwise a NumPy array.
     fn dequantize<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
-        let (device, is_copied) = (self.device_id(), self.kind == Kind::NumPy && self.device_id() != DeviceId::Cpu);
+        let device = if torch::is_remote(self.device_id()) { DeviceId::Cpu } else { self.device_id() };
+        let is_copied = self.kind == Kind::NumPy && device != DeviceId::Cpu;
         let kind = if is_copied { Kind::Torch } else { self.kind };
         let call = Call::new("the output", &kind.empty(py, &[0], Element::Float(DType::F32), device)?)?;
+        let call = call.reaching(self.device_id())?;
         let weight = match &self.source {
             Source::Placed(weight) => weight.clone(),
             Source::File { .. } => self.copy_to(py, &call.device)?,

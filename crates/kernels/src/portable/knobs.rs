@@ -29,6 +29,8 @@ macro_rules! knobs {
 }
 
 knobs! {
+    /// The most that a product stages in its own launch.
+    InlineTokens "tokens staged inline" [2, 0, 1, 4],
     /// The most that are multiplied without matrices, where there are any.
     LaneTokens "tokens without matrices" [2, 1, 4, 8, 16],
     /// A crew's, without matrices.

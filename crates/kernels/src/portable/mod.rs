@@ -3,6 +3,8 @@
 //! A planner takes each buffer's *address*, which is only a name for it, and gives each launch those of its buffers.
 
 pub mod attention;
+pub mod ceilings;
+pub mod gemm;
 mod knobs;
 pub mod product;
 pub mod splice;
@@ -109,6 +111,8 @@ pub enum Kernel {
     Product(product::Kernel),
     Attention(attention::Kernel),
     Merge(attention::Merge),
+    Gemm(gemm::Gemm),
+    Ceiling(ceilings::Probe),
 }
 
 impl Kernel {
@@ -120,6 +124,8 @@ impl Kernel {
             Kernel::Product(kernel) => ("kukri_product", kernel.tile.threads()),
             Kernel::Attention(kernel) => ("kukri_attention", kernel.tile.threads()),
             Kernel::Merge(_) => ("kukri_merge_splits", attention::Merge::THREADS),
+            Kernel::Gemm(_) => ("kukri_gemm", gemm::THREADS),
+            Kernel::Ceiling(_) => ("kukri_ceiling", crate::ceilings::THREADS),
         };
         Shape::new(name, threads, 1)
     }
@@ -132,6 +138,8 @@ impl Kernel {
             Kernel::Product(kernel) => kernel.define(builder, target),
             Kernel::Attention(kernel) => kernel.define(builder, target),
             Kernel::Merge(kernel) => kernel.define(builder, target),
+            Kernel::Gemm(kernel) => kernel.define(builder, target),
+            Kernel::Ceiling(kernel) => kernel.define(builder, target),
         }
     }
 

@@ -39,7 +39,18 @@ impl Sink {
 #[cube]
 impl Sink {
     pub fn write(&mut self, index: u32, value: f32, #[comptime] target: Target) {
-        let bits = narrow(value, comptime![self.dtype], target);
+        self.write_bits(index, narrow(value, comptime![self.dtype], target));
+    }
+
+    pub fn bits(&self, index: u32) -> u32 {
+        if comptime![self.dtype == DType::F32] {
+            self.words[index as usize]
+        } else {
+            u32::cast_from(self.halves[index as usize])
+        }
+    }
+
+    pub fn write_bits(&mut self, index: u32, bits: u32) {
         if comptime![self.dtype == DType::F32] {
             self.words[index as usize] = bits;
         } else {

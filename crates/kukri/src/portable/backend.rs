@@ -12,7 +12,7 @@ use crate::fused::{Products, chain};
 use crate::step::{Fused, Step};
 use crate::{Ceilings, Device, DeviceId, DeviceInfo, Format, Matrix, Result};
 use kukri_kernels::layer::{self, delta, rotary};
-use kukri_kernels::portable::{Gpu, Knobs, Program};
+use kukri_kernels::portable::{Gpu, Knobs, Program, gemm};
 use kukri_kernels::{Target, quantize};
 use kukri_ops::blas::GemmOp;
 use kukri_ops::layer::{DeltaOp, LayerOp};
@@ -234,8 +234,10 @@ impl Backend for Portable {
         unsafe { self.submit_on(Program::single(launch, buffers), operands) }
     }
 
-    fn gemm(&self, _op: &GemmOp, _operands: &GemmOperands) -> Result<()> {
-        Err(super::Error::Lacks { device: self.id(), what: "BLAS" }.into())
+    fn gemm(&self, op: &GemmOp, &GemmOperands { a, b, bias, c }: &GemmOperands) -> Result<()> {
+        let operands = [a, b, bias, c];
+        // SAFETY: the views lie within their buffers.
+        unsafe { self.submit_on(Program::single(gemm::launch(op), operands.map(address)), operands) }
     }
 
     fn fuses_product(&self, op: &LinearOp) -> bool {
@@ -269,10 +271,11 @@ impl Backend for Portable {
     }
 
     fn measure_ceilings(&self) -> Result<Ceilings> {
-        Err(super::Error::Lacks { device: self.id(), what: "ceilings" }.into())
+        let bytes_per_second = self.bytes_per_second()?;
+        Ok(Ceilings { bytes_per_second, operations_per_second: self.operations_per_second(self.gpu)? })
     }
 
     fn measure_f32_ceiling(&self) -> Result<f64> {
-        Err(super::Error::Lacks { device: self.id(), what: "ceilings" }.into())
+        self.operations_per_second(Gpu { matrices: None, ..self.gpu })
     }
 }

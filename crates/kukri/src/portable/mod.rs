@@ -3,6 +3,7 @@
 mod adapters;
 mod attention;
 mod backend;
+mod ceilings;
 mod memory;
 mod products;
 mod profile;

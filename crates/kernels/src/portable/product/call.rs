@@ -1,6 +1,7 @@
 //! The launches of products of the same tokens.
 
 use super::finish::{Epilogue, views};
+use super::inline::Inline;
 use super::kernel::{Deal, Extent, Kernel, Part};
 use super::plan::{Problem, Tile};
 use super::route::{self, Jobs, MOST_EXPERTS};
@@ -12,6 +13,7 @@ use crate::packed::{self, CHUNK, Layout, STRIP};
 use crate::portable::values::CELL_BYTES;
 use crate::portable::{self, Gpu, Knobs, Program, splice};
 use crate::{Launch, compile};
+use kukri_formats::DType;
 use kukri_ops::{LinearOp, WeightView};
 
 /// Raw blocks are packed in runs of rows of about this size.
@@ -60,6 +62,7 @@ struct Prepared {
     tile: Tile,
     deal: Deal,
     is_listed: bool,
+    inline: Option<(Inline, Prologue)>,
     /// The runs, the records and the table of jobs.
     buffers: [u64; 3],
 }
@@ -104,12 +107,27 @@ impl Call {
         let tokens = if is_sorted { (3 * slots).div_ceil(2 * experts).min(slots) } else { slots / matrices };
         let layouts = Vec::from_iter(members.iter().map(Member::layout));
         let rows = members.iter().map(|member| member.op.n()).sum();
-        let problem = Problem { layouts: &layouts, rows, k: op.k(), tokens, matrices, precision: op.options.precision };
+        let (pairs, precision) = (self.pairs(first), op.options.precision);
+        let has_pairs = pairs.is_some();
+        let problem = Problem { layouts: &layouts, rows, k: op.k(), tokens, matrices, precision, has_pairs };
         let tile = problem.plan(gpu, knobs);
 
         let (chunks, tile_tokens) = (op.k().div_ceil(CHUNK as usize), tile.tokens as usize);
         let matrix_jobs = tokens.div_ceil(tile_tokens);
         let jobs = if is_sorted { slots.min(experts + 1 + slots / tile_tokens) } else { matrices * matrix_jobs };
+        let deal = Deal {
+            slots: slots as u32,
+            chunks: chunks as u32,
+            jobs: Divisor::new(jobs),
+            is_sorted: is_sorted.into(),
+            matrix_slots: tokens as u32,
+            matrix_jobs: Divisor::new(matrix_jobs),
+        };
+        if tile.is_inline() {
+            let (inline, buffers) = (pairs.map(|pairs| (pairs, self.prologue)), [self.x, self.other, self.x]);
+            return Prepared { tile, deal, is_listed: false, inline, buffers };
+        }
+
         let values = chunks * CHUNK as usize * slots + tile_tokens * RUN as usize;
         let runs = program.reserve(values * tile.staged().size());
         let records = program.reserve(slots * CELL_BYTES as usize);
@@ -141,15 +159,21 @@ impl Call {
         let buffers = [self.x, self.other, first.weights.columns.unwrap_or(self.x), self.ids, choices, runs, records];
         program.push(portable::Kernel::Stage(staging).launch(slots, &(batch, source)), buffers);
 
-        let deal = Deal {
-            slots: slots as u32,
-            chunks: chunks as u32,
-            jobs: Divisor::new(jobs),
-            is_sorted: is_sorted.into(),
-            matrix_slots: tokens as u32,
-            matrix_jobs: Divisor::new(matrix_jobs),
+        Prepared { tile, deal, is_listed: !op.is_plain(), inline: None, buffers: [runs, records, table] }
+    }
+
+    /// See [`Problem::has_pairs`].
+    fn pairs(&self, Member { op, weights, .. }: &Member) -> Option<Inline> {
+        let (other_type, other_byte, other_stride) = match self.prologue {
+            Prologue::Norm(dtype) => (dtype, self.other_byte, 0),
+            _ => (op.x.dtype, op.x.offset * size_of::<f32>(), op.x.row_stride),
         };
-        Prepared { tile, deal, is_listed: !op.is_plain(), buffers: [runs, records, table] }
+        let places = [op.x.offset, op.x.row_stride, other_byte / size_of::<f32>(), other_stride, op.k()];
+        let [first, stride, other_first, other_stride, pairs] = places.map(|place| (place / 2) as u32);
+        let are_floats = [op.x.dtype, other_type] == [DType::F32; 2] && op.x.column_stride == 1;
+        let is_plain = op.is_plain() && weights.columns.is_none() && pairs > 0;
+        (is_plain && are_floats && places.iter().all(|place| place.is_multiple_of(2)))
+            .then_some(Inline { first, stride, other_first, other_stride, pairs, epsilon: self.epsilon })
     }
 }
 
@@ -166,7 +190,8 @@ impl Prepared {
     /// The first member has `rows` from `first_row` on, and any others have all theirs.
     fn multiply(&self, members: &[Member], first_row: usize, rows: usize, program: &mut Program) {
         let (mut scalars, mut buffers, mut blocks) = (Scalars::default(), self.buffers.to_vec(), 0);
-        self.deal.push(&mut scalars);
+        let (inline, prologue) = self.inline.unwrap_or_default();
+        (self.deal, inline).push(&mut scalars);
         for (index, Member { op, weights, bias, residual, y }) in members.iter().enumerate() {
             let rows = if index == 0 { rows } else { op.n() } as u32;
             let own = rows.div_ceil(self.tile.rows()) * self.deal.jobs.value;
@@ -176,7 +201,7 @@ impl Prepared {
         }
         let part = |member: &Member| Part { layout: member.layout(), epilogue: Epilogue::of(&member.op) };
         let members: [_; MAX_MEMBERS] = std::array::from_fn(|index| members.get(index).map(part));
-        let kernel = portable::Kernel::Product(Kernel { tile: self.tile, members, is_listed: self.is_listed });
+        let kernel = portable::Kernel::Product(Kernel { tile: self.tile, members, is_listed: self.is_listed, prologue });
         let launch = Launch {
             kernel: crate::Kernel::Portable(kernel),
             blocks,

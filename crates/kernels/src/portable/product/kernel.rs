@@ -1,6 +1,7 @@
 //! The product's kernel: its arguments, and which part of the work is whose.
 
 use super::finish::{Epilogue, Output};
+use super::inline::{self, Inline, Source, SourceExpand};
 use super::plan::{TEAM, Tile};
 use super::route::NO_MATRIX;
 use super::stage::MATRIX;
@@ -11,10 +12,10 @@ use crate::Target;
 use crate::arguments::{Argument, arguments};
 use crate::compile::slice;
 use crate::divisor::Divisor;
-use crate::linear::MAX_MEMBERS;
+use crate::linear::{MAX_MEMBERS, Prologue};
 use crate::packed::{Layout, STRIP};
 use crate::portable::Gpu;
-use crate::ptx::U32x4;
+use crate::ptx::{F32x2, U32x4};
 use crate::target::block_index;
 use cubecl::prelude::*;
 use half::f16;
@@ -26,6 +27,8 @@ pub struct Kernel {
     pub members: [Option<Part>; MAX_MEMBERS],
     /// Whether the records say which matrix a slot meets and where its results go. Otherwise it is a row's number.
     pub is_listed: bool,
+    /// Of an inline tile.
+    pub prologue: Prologue,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -90,6 +93,8 @@ pub(super) struct Work {
 
 impl Kernel {
     /// Buffers: the runs, the records and the table of jobs, and then each member's [`Packed`] and [`Output`].
+    ///
+    /// An inline tile has its [`Source`] in the place of the first two.
     pub(crate) fn define(self, b: &mut KernelBuilder, target: Target) {
         let is_typed = matches!(target, Target::Portable(Gpu { matrices: Some(it), .. }) if it.are_typed);
         if is_typed && self.tile.side().is_some() {
@@ -100,15 +105,21 @@ impl Kernel {
     }
 
     fn define_on<C: Scalar, N: Size>(self, b: &mut KernelBuilder, target: Target) {
-        let (runs, records, table, deal) = (slice::<Vector<C, N>>(b), slice(b), slice(b), Deal::declare(b));
+        let [first, second] = if self.tile.is_inline() {
+            [(); 2].map(|()| slice::<F32x2>(b).expand)
+        } else {
+            [slice::<Vector<C, N>>(b).expand, slice::<U32x4>(b).expand]
+        };
+        let (records, table, (deal, place)) = (second.into(), slice(b), <(Deal, Inline)>::declare(b));
+        let source = SourceExpand { x: first.into(), other: second.into(), place, prologue: self.prologue };
         let declare = |part: Part| (part, Packed::declare(b), Output::declare(b, part.epilogue), Extent::declare(b));
         let members: Vec<_> = self.members.into_iter().flatten().map(declare).collect();
         let mut room = room::expand::<C, N>(&b.scope, self.tile);
-        let staged = super::tokens::StagedExpand { runs: runs.expand.into(), slots: deal.slots };
+        let staged = super::tokens::StagedExpand { runs: first.into(), slots: deal.slots };
         for (part, packed, mut output, extent) in members {
             let (scope, room, y) = (&b.scope, &mut room, &mut output);
             member::expand::<C, N>(
-                scope, &staged, &records, &table, &packed, y, room, &deal, &extent, self, part, target,
+                scope, &staged, &source, &records, &table, &packed, y, room, &deal, &extent, self, part, target,
             );
         }
     }
@@ -128,6 +139,7 @@ fn room<C: Scalar, N: Size>(#[comptime] tile: Tile) -> Room<C, N> {
 #[allow(clippy::too_many_arguments)]
 fn member<C: Scalar, N: Size>(
     staged: &Staged<C, N>,
+    source: &Source,
     records: &[U32x4],
     table: &[u32],
     packed: &Packed,
@@ -174,10 +186,21 @@ fn member<C: Scalar, N: Size>(
             };
             if comptime![tile.side().is_some()] {
                 matrices::multiply::<C, N>(staged, records, packed, output, room, &work);
+            } else if comptime![tile.is_inline()] {
+                inline::multiply::<C, N>(source, records, packed, output, room, &work);
             } else {
                 lanes::multiply::<C, N>(staged, records, packed, output, room, &work);
             }
         }
+    }
+}
+
+#[cube]
+pub(super) fn sync_crew(#[comptime] tile: Tile) {
+    if comptime![tile.keeps_step] {
+        sync_cube();
+    } else {
+        sync_plane();
     }
 }
 

@@ -48,7 +48,20 @@ pub(super) fn multiply<C: Scalar, N: Size>(
             }
         }
     }
+    finish_lanes::<C, N>(&sums, records, packed, output, room, work);
+}
 
+/// `sums` has a lane's share of each token's rows.
+#[cube]
+pub(super) fn finish_lanes<C: Scalar, N: Size>(
+    sums: &Array<f32>,
+    records: &[U32x4],
+    packed: &Packed,
+    output: &mut Output,
+    room: &mut Room<C, N>,
+    work: &Work,
+) {
+    let (tile, rows) = comptime![(work.tile, 2 * work.tile.strips)];
     #[unroll]
     for index in 0..comptime![rows * tile.tokens] {
         let (token, row) = comptime![(index / rows, index % rows)];

@@ -2,13 +2,13 @@
 //! strips into shared memory of its own, and loads it from there.
 
 use super::finish::{Output, finish};
-use super::kernel::{Room, Work};
+use super::kernel::{Room, Work, sync_crew};
 use super::plan::{TEAM, Tile};
 use super::tokens::{Ahead, Staged};
 use super::weights::{Packed, hold};
 use crate::linear::fragment::Factors;
 use crate::packed::{QUARTER, STRIP};
-use crate::portable::values::{cell, matrix_stride};
+use crate::portable::values::{cell, load_matrix, zero_matrix};
 use crate::ptx::U32x4;
 use cubecl::cmma::{self, Matrix, MatrixIdent, MatrixLayout};
 use cubecl::prelude::*;
@@ -33,7 +33,7 @@ pub(super) fn multiply<C: Scalar, N: Size>(
     let mut sums = Sequence::<Matrix<f32>>::new();
     #[unroll]
     for _ in 0..comptime![bands * pieces] {
-        sums.push(Matrix::<f32>::from_value(MatrixIdent::Accumulator, side, side, side, MatrixLayout::Undefined, 0f32));
+        sums.push(zero_matrix(comptime![side as u32]));
     }
     let own = UNIT_POS / comptime![tile.width] * comptime![tile.strips * STRIP * tile.pitch()];
     let mut ahead = Ahead::<C, N>::new(staged, work);
@@ -93,15 +93,6 @@ pub(super) fn multiply<C: Scalar, N: Size>(
     }
 }
 
-#[cube]
-fn sync_crew(#[comptime] tile: Tile) {
-    if comptime![tile.keeps_step] {
-        sync_cube();
-    } else {
-        sync_plane();
-    }
-}
-
 /// A quad's two rows lie 8 apart, so that neighbouring quads store to different banks.
 #[cube]
 fn store_strip<C: Scalar, N: Size>(
@@ -139,16 +130,17 @@ fn add_step<C: Scalar, N: Size>(
     let mut weights = Sequence::<Matrix<f16>>::new();
     #[unroll]
     for band in 0..bands {
-        let first = (own + cell + comptime![band as u32 * side * pitch]) as usize;
-        weights.push(load::<C, N>(&room.weights, first, pitch, true, side));
+        let first = own + cell + comptime![band as u32 * side * pitch];
+        weights.push(load_matrix::<C, N>(&room.weights, first, pitch, MatrixIdent::B, false, side));
     }
     #[unroll]
     for piece in 0..pieces {
         let token = comptime![piece as u32 * side];
         let tokens = if comptime![tile.shares_tokens] {
-            load::<C, N>(&room.tokens, (cell + comptime![token * pitch]) as usize, pitch, false, side)
+            load_matrix::<C, N>(&room.tokens, cell + comptime![token * pitch], pitch, MatrixIdent::A, true, side)
         } else {
-            load::<C, N>(&staged.runs, staged.at(quarter, token, cell, work), 2u32, false, side)
+            let first = staged.at(quarter, token, cell, work) as u32;
+            load_matrix::<C, N>(&staged.runs, first, 2u32, MatrixIdent::A, true, side)
         };
         #[unroll]
         for band in 0..bands {
@@ -158,18 +150,3 @@ fn add_step<C: Scalar, N: Size>(
     }
 }
 
-#[cube]
-fn load<C: Scalar, N: Size>(
-    cells: &[Vector<C, N>],
-    first: usize,
-    #[comptime] pitch: u32,
-    #[comptime] is_weight: bool,
-    #[comptime] side: u32,
-) -> Matrix<f16> {
-    let (ident, side) = comptime![(if is_weight { MatrixIdent::B } else { MatrixIdent::A }, side as usize)];
-    let layout = comptime![if is_weight { MatrixLayout::ColMajor } else { MatrixLayout::RowMajor }];
-    // SAFETY: it is loaded at once.
-    let mut matrix = unsafe { Matrix::<f16>::uninitialized(ident, side, side, side, layout) };
-    cmma::load(&mut matrix, cells.slice(first, first + comptime![side * pitch as usize]), matrix_stride::<N>(pitch));
-    matrix
-}

@@ -1,10 +1,12 @@
 //! Quantized products: `stage` lays the tokens out, `route` first sorts those of experts, and one kernel multiplies.
 //!
 //! A *team* of 32 threads decodes a tile as a CUDA warp does, with no shuffle beyond a quad. A block's *crews* split
-//! its rows and K. Each adds up its part in its `lanes` or in `matrices`, and the parts meet in `finish`.
+//! its rows and K. Each adds up its part in its `lanes` or in `matrices`, and the parts meet in `finish`. The fewest
+//! tokens are staged `inline` instead.
 
 mod call;
 mod finish;
+mod inline;
 mod kernel;
 mod lanes;
 mod matrices;

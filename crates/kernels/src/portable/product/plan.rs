@@ -1,6 +1,7 @@
 //! Chooses a product's tile.
 
-use crate::packed::{CHUNK, Layout, QUARTER, STRIP};
+use crate::Target;
+use crate::packed::{CHUNK, Layout, Order, QUARTER, STRIP};
 use crate::portable::values::CELL_BYTES;
 use crate::portable::{Gpu, Knob, Knobs};
 use kukri_formats::DType;
@@ -22,6 +23,8 @@ pub enum Arithmetic {
     Floats,
     /// Weights that were decoded as f16, which takes fewer instructions, times f32.
     Mixed,
+    /// Pairs of f16, with tokens that each crew stages for itself.
+    Halves,
     /// f16 in cooperative matrices with this side.
     Matrices(u32),
 }
@@ -57,6 +60,8 @@ pub struct Problem<'a> {
     /// The matrices that have any.
     pub matrices: usize,
     pub precision: Precision,
+    /// Whether the product is plain, and its tokens and the prologue's other can be loaded as pairs of f32.
+    pub has_pairs: bool,
 }
 
 impl Tile {
@@ -80,9 +85,13 @@ impl Tile {
         if let Arithmetic::Matrices(side) = self.arithmetic { Some(side) } else { None }
     }
 
+    pub(super) fn is_inline(self) -> bool {
+        self.arithmetic == Arithmetic::Halves
+    }
+
     /// The type that the tokens are staged as.
     pub(super) fn staged(self) -> DType {
-        if self.side().is_some() { DType::F16 } else { DType::F32 }
+        if self.side().is_some() || self.is_inline() { DType::F16 } else { DType::F32 }
     }
 
     /// The cells of a token's quarter of a chunk.
@@ -105,7 +114,11 @@ impl Tile {
     }
 
     pub(super) fn token_cells(self) -> u32 {
-        if self.shares_tokens { self.tokens * self.pitch() } else { 1 }
+        match self {
+            Tile { shares_tokens: true, .. } => self.tokens * self.pitch(),
+            _ if self.is_inline() => self.crews() * self.tokens * 4 * self.quarter_cells(),
+            _ => 1,
+        }
     }
 
     pub(super) fn sum_floats(self) -> u32 {
@@ -152,7 +165,11 @@ impl Problem<'_> {
     /// A tile of one crew.
     fn crew(&self, gpu: Gpu, knobs: &Knobs) -> Tile {
         let (is_fast, tokens) = (self.precision == Precision::Fast && gpu.has_halves, self.tokens.min(1 << 16) as u32);
-        let matrices = gpu.matrices.filter(|_| is_fast && tokens > knobs.get(Knob::LaneTokens));
+        // Dense weights need not lie near the top of f16's range, and a pair of trits is not of neighbours.
+        let pairs_up = |it: &Layout| it.description().dense().is_none() && it.order() != Order::Interleaved;
+        let is_inline =
+            is_fast && self.has_pairs && tokens <= knobs.get(Knob::InlineTokens) && self.layouts.iter().all(pairs_up);
+        let matrices = gpu.matrices.filter(|_| is_fast && !is_inline && tokens > knobs.get(Knob::LaneTokens));
         let (arithmetic, width, tokens, rows) = match matrices {
             Some(matrices) => {
                 let tokens = tokens.next_power_of_two().clamp(matrices.side, knobs.get(Knob::LongTokens));
@@ -160,7 +177,8 @@ impl Problem<'_> {
                 (Arithmetic::Matrices(matrices.side), gpu.crew(), tokens, knobs.get(rows))
             }
             None => {
-                let arithmetic = if is_fast { Arithmetic::Mixed } else { Arithmetic::Floats };
+                let staged = if is_fast { Arithmetic::Mixed } else { Arithmetic::Floats };
+                let arithmetic = if is_inline { Arithmetic::Halves } else { staged };
                 (arithmetic, TEAM, tokens.next_power_of_two().min(LANE_TOKENS), knobs.get(Knob::LaneRows))
             }
         };
@@ -174,7 +192,7 @@ impl Problem<'_> {
             across: 1,
             slices: 1,
             shares_tokens: false,
-            keeps_step: matrices.is_some() && !gpu.crews_are_planes(),
+            keeps_step: if is_inline { !Target::Portable(gpu).has_warps() } else { matrices.is_some() && !gpu.crews_are_planes() },
         }
     }
 }

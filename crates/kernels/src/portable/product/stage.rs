@@ -175,6 +175,6 @@ fn stage(
 }
 
 #[cube]
-fn magnitude(value: f32) -> u32 {
+pub(super) fn magnitude(value: f32) -> u32 {
     u32::reinterpret(value) & 0x7fff_ffff
 }

@@ -53,7 +53,7 @@ pub fn register(suite: &mut Suite) {
     suite.add("blas::gemm::f32_keeps_every_bit", f32_keeps_every_bit);
     suite.add("blas::gemm::same_bits", same_bits);
     suite.add_where(on_cuda, "blas::gemm::graphs", graphs);
-    suite.add_where(|target| !target.ends_with("_cpu"), "blas::gemm::large_strides", large_strides);
+    suite.add_where(|target| ["cpu", "cuda"].contains(&target), "blas::gemm::large_strides", large_strides);
 }
 
 pub fn add(suite: &mut Suite, name: impl std::fmt::Display, cases: impl IntoIterator<Item = Case>) {

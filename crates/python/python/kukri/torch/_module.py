@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._native import Weight
-from ._products import PACKED, handle_of, is_observed, linear, multiply
+from ._products import PACKED, handle_of, home, is_observed, linear, multiply
 
 # What a state dict holds in the weight's place. Only act-order has the last.
 BLOCKS, FORMAT, ORDER = "weight", "weight_format", "weight_order"
@@ -28,7 +28,7 @@ class Linear(nn.Module):
         if isinstance(bias, Weight):
             bias = bias.dequantize()
         if bias is not None and not isinstance(bias, nn.Parameter):
-            bias = nn.Parameter(torch.as_tensor(bias, device=weight.device), requires_grad=False)
+            bias = nn.Parameter(torch.as_tensor(bias, device=home(weight)), requires_grad=False)
         if bias is not None and bias.shape not in (weight.shape[:-1], weight.shape[-2:-1]):
             raise ValueError(f"bias has shape {tuple(bias.shape)}: give {weight.shape[:-1]}")
         self.out_features, self.in_features = weight.shape[-2:]
@@ -38,6 +38,10 @@ class Linear(nn.Module):
     def _adopt(self, weight: Weight) -> None:
         self.weight = weight
         self.register_buffer("_handle", handle_of(weight), persistent=False)
+
+    def _weight_for(self, tensor: Tensor) -> Weight:
+        is_there = str(tensor.device) == home(self.weight)
+        return self.weight if is_there else self.weight.to(tensor.device)
 
     def forward(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
         bias = self._parameters["bias"]
@@ -50,7 +54,7 @@ class Linear(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         handle = self._handle
-        weight = self.weight.to(fn(handle).device)
+        weight = self._weight_for(fn(handle))
         super()._apply(fn, recurse)
         if self._handle is not handle:
             self._adopt(weight)
@@ -59,7 +63,7 @@ class Linear(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # `torch.load` may have mapped the tensors to another device.
-        self._adopt(self.weight.to(self._handle.device))
+        self._adopt(self._weight_for(self._handle))
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -97,7 +101,7 @@ class Linear(nn.Module):
                 None if order is None else order.tolist(),
             )
             if weight.shape == self.weight.shape:
-                self._adopt(weight)
+                self._adopt(weight.to(self.weight.device))
             else:
                 error_msgs.append(f"{prefix}{BLOCKS} is {weight.shape}, not {self.weight.shape}")
         super()._load_from_state_dict(

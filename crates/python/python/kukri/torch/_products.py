@@ -19,11 +19,16 @@ PACKED = "packed"
 TYPE_NAMES = _native.ggml_types()
 
 
+def home(weight: Weight) -> str:
+    """Return the device of the tensors that it meets. On Metal and Vulkan they are the host's."""
+    return weight.device if weight.device.startswith("cuda") else "cpu"
+
+
 def handle_of(weight: Weight) -> Tensor:
     """Return a tensor of `[..., N, 1]` that stands for a weight, and keeps it alive."""
     # Autograd cannot save what was made in inference mode.
     with torch.inference_mode(False):
-        handle = torch.zeros(*weight.shape[:-1], 1, dtype=torch.uint8, device=weight.device)
+        handle = torch.zeros(*weight.shape[:-1], 1, dtype=torch.uint8, device=home(weight))
     # Autograd and the compiler pass aliases of a tensor around, and those all share its storage.
     handle.untyped_storage().kukri_weight = weight
     return handle
