@@ -84,7 +84,12 @@ def vulkan(folder: Path, jobs: int) -> None:
     if not prefix.exists():
         run("micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", CONDA_LLAMA_CPP)
     flags = ["-std=c++17", "-O1", "-DVULKAN_PEER", f"-I{prefix}/include", f"-L{prefix}/lib"]
-    libraries = ["-lllama", "-lggml", "-lggml-base", "-Wl,-rpath,$ORIGIN/lib,--allow-shlib-undefined"]
+    libraries = [
+        "-lllama",
+        "-lggml",
+        "-lggml-base",
+        "-Wl,-rpath,$ORIGIN/lib,--allow-shlib-undefined",
+    ]
     run("g++", *flags, HERE / "ggml/model.cpp", *libraries, "-o", prefix / "llama_model")
 
 

@@ -2,7 +2,7 @@
 
 use crate::table::{Cell, Column, Output};
 use anyhow::Result;
-use kukri::{Device, DeviceInfo};
+use kukri::{Device, DeviceInfo, Error, portable};
 
 const COLUMNS: &[Column<DeviceInfo>] = &[
     ("device", |info| Cell::text(info.id)),
@@ -17,6 +17,13 @@ const COLUMNS: &[Column<DeviceInfo>] = &[
 ];
 
 pub fn run(output: Output) -> Result<()> {
-    let infos = Device::list()?.into_iter().map(|id| Device::open(id)?.info()).collect::<Result<Vec<_>, _>>()?;
+    let mut infos = Vec::new();
+    for id in Device::list()? {
+        match Device::open_unchecked(id) {
+            // An old software rasterizer is common, and no reason to hide the rest.
+            Err(error @ Error::Portable(portable::Error::Lacks { .. })) => eprintln!("Left out: {error}"),
+            device => infos.push(device?.info()?),
+        }
+    }
     output.print(COLUMNS, &infos)
 }

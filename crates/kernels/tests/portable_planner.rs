@@ -25,7 +25,15 @@ fn every_tile_fits_its_gpu() {
         let has_pairs = pick(&[0, 1]) == 1;
         let mut size = |bits: f64| rng.random_range(0.0..bits).exp2() as usize;
         let (rows, k, tokens, matrices) = (size(18.0), size(16.0), size(13.0), size(3.0));
-        let problem = Problem { layouts: &[Layout::new(*formats.choose(&mut rng).unwrap())], rows, k, tokens, matrices, precision, has_pairs };
+        let problem = Problem {
+            layouts: &[Layout::new(*formats.choose(&mut rng).unwrap())],
+            rows,
+            k,
+            tokens,
+            matrices,
+            precision,
+            has_pairs,
+        };
 
         let tile = problem.plan(gpu, &knobs);
         let (chunks, what) = (k.div_ceil(256) as u32, format!("{tile:?} for {problem:?} on {gpu:?}"));

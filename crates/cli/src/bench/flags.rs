@@ -63,7 +63,11 @@ const SHIFTS: [(&str, Shift); 3] =
 
 impl Flags {
     pub fn devices(&self) -> kukri::Result<Vec<Device>> {
-        if self.device.is_empty() { Ok(vec![Device::best()?]) } else { self.device.iter().copied().map(Device::open).collect() }
+        if self.device.is_empty() {
+            Ok(vec![Device::best()?])
+        } else {
+            self.device.iter().copied().map(Device::open).collect()
+        }
     }
 
     /// The formats in which to make weights for activations of `dtype`.

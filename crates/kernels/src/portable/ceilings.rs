@@ -70,7 +70,8 @@ fn multiply_noise<C: Scalar, N: Size>(rounds: u32, #[comptime] side: u32) -> u32
     let mut cells = Shared::<[Vector<C, N>]>::new_aligned_slice(comptime![THREADS as usize], 16usize);
     let mut results = Shared::<[f32]>::new_aligned_slice(comptime![THREADS as usize], 16usize);
     let seed = 4 * UNIT_POS;
-    cells[UNIT_POS as usize] = cell::<C, N>(four::<u32>(noise(seed), noise(seed + 1), noise(seed + 2), noise(seed + 3)));
+    cells[UNIT_POS as usize] =
+        cell::<C, N>(four::<u32>(noise(seed), noise(seed + 1), noise(seed + 2), noise(seed + 3)));
     sync_cube();
     let a = load_matrix::<C, N>(&cells, 0u32, 2u32, MatrixIdent::A, true, side);
     let (mut operands, mut sums) = (Sequence::<Matrix<f16>>::new(), Sequence::<Matrix<f32>>::new());

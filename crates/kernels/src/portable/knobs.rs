@@ -42,7 +42,7 @@ knobs! {
     /// Those that share a long tile's tokens.
     LongCrews "planes of a long tile" [4, 2, 8],
     /// K is sliced until a product of 16 tokens has this many crews.
-    BusyCrews "planes that fill the GPU" [2048, 256, 1024, 4096, 8192],
+    BusyCrews "planes that fill the GPU" [2048, 256, 1024, 4096, 8192, 16384],
     /// The most rows of a KV head, which are its heads times the queries, that attend without matrices.
     VectorRows "queries without matrices" [8, 4, 16],
     /// Those that share each key that a lane loads.

@@ -78,14 +78,28 @@ fn vulkan(_id: DeviceId, _index: usize) -> Result<(Client, String)> {
 #[cfg(feature = "vulkan")]
 fn vulkan(id: DeviceId, index: usize) -> Result<(Client, String)> {
     use cubecl::wgpu::{RuntimeOptions, Vulkan, WgpuInitError, try_init_setup};
+    /// Without it CubeCL declares shared memory with the wrong type, which crashes a driver.
+    const EXPLICIT_LAYOUT: &std::ffi::CStr = c"VK_KHR_workgroup_memory_explicit_layout";
     let device = VULKAN.get(index).ok_or(Error::NoDevice(id))?;
     let failed = |error: WgpuInitError| Error::Runtime { device: id, cause: error.to_string() };
+    // A device is set up once in a process, so an earlier verdict is remembered.
+    static LACKING: std::sync::Mutex<Vec<usize>> = std::sync::Mutex::new(Vec::new());
     let driver = match try_init_setup::<Vulkan>(device, RuntimeOptions::try_default().map_err(failed)?) {
-        Ok(setup) => setup.adapter.get_info().driver_info,
+        Ok(setup) => {
+            // SAFETY: the adapter is only asked what it has.
+            let adapter = unsafe { setup.adapter.as_hal::<cubecl::wgpu::wgpu::hal::api::Vulkan>() };
+            if !adapter.is_some_and(|it| it.physical_device_capabilities().supports_extension(EXPLICIT_LAYOUT)) {
+                LACKING.lock().unwrap().push(index);
+            }
+            setup.adapter.get_info().driver_info
+        }
         // The program's own CubeCL, or an attempt that failed later on, has opened it already.
         Err(WgpuInitError::Registration { .. }) => String::new(),
         Err(error) => return Err(failed(error).into()),
     };
+    if LACKING.lock().unwrap().contains(&index) {
+        return Err(Error::Lacks { device: id, what: EXPLICIT_LAYOUT.to_str().expect("it is ASCII") }.into());
+    }
     let client = cubecl::Device::Wgpu(device.clone()).client();
 
     let what = "Vulkan 1.2 with buffer addresses and a memory model";

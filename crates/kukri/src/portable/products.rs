@@ -27,7 +27,12 @@ impl Portable {
     }
 
     /// With the buffers that it uses.
-    pub(super) fn program(&self, products: &Products, operands: &[LinearOperands], other: Option<&Storage>) -> Result<(Program, Vec<Buffer>)> {
+    pub(super) fn program(
+        &self,
+        products: &Products,
+        operands: &[LinearOperands],
+        other: Option<&Storage>,
+    ) -> Result<(Program, Vec<Buffer>)> {
         let mut used = Vec::new();
         let mut members = Vec::new();
         for (op, operands) in products.members.iter().zip(operands) {

@@ -1,6 +1,6 @@
 //! Before a device's first use, a few kernels run against the reference. A note in the cache remembers that they passed.
 //!
-//! They rest on what a driver need not give: subnormal halves, shared memory with explicit layouts, and infinities.
+//! They rest on what a driver need not give: subnormal halves, infinities, and arithmetic in the order written.
 
 use super::Error;
 use crate::check::{self, Check};

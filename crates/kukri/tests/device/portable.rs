@@ -1,5 +1,6 @@
 //! What only Metal and Vulkan have: other GPUs' abilities, the planner's knobs, and their limits.
 
+use crate::attention::each_kernel;
 use crate::case::{Case, assert_refused, check_all, gaussian};
 use crate::{Outcome, Suite, on_portable};
 use kukri::layer::{Expression, map};
@@ -7,7 +8,8 @@ use kukri::portable::{Gpu, Knob, Knobs, Matrices};
 use kukri::{DType, Device, Format, Graph, Tensor, Weight, linear};
 
 pub fn register(suite: &mut Suite) {
-    let others: [(&str, fn(Gpu) -> Gpu); 4] = [
+    type Change = fn(Gpu) -> Gpu;
+    let others: [(&str, Change); 4] = [
         ("the_least_gpu", |_| Gpu::LEAST),
         ("no_matrices", |gpu| Gpu { matrices: None, ..gpu }),
         ("planes_of_up_to_64", |gpu| Gpu { widest_plane: 64, ..gpu }),
@@ -16,14 +18,17 @@ pub fn register(suite: &mut Suite) {
     for (name, other) in others {
         suite.add_where(on_portable, format!("portable::{name}"), move |device| {
             let gpu = other(device.portable_settings()?.0);
-            products(&device.with_portable_settings(gpu, Knobs::new(gpu))?)
+            let device = device.with_portable_settings(gpu, Knobs::new(gpu))?;
+            products(&device).and_then(|()| each_kernel(&device))
         });
     }
     for knob in Knob::ALL {
         for &value in &knob.choices()[1..] {
             suite.add_where(on_portable, format!("portable::knobs::{knob:?}_{value}"), move |device| {
                 let (gpu, knobs) = device.portable_settings()?;
-                products(&device.with_portable_settings(gpu, knobs.with(knob, value))?)
+                let is_of_products = (knob as usize) < Knob::VectorRows as usize;
+                let check = if is_of_products { products } else { each_kernel };
+                check(&device.with_portable_settings(gpu, knobs.with(knob, value))?)
             });
         }
     }
@@ -32,12 +37,19 @@ pub fn register(suite: &mut Suite) {
         assert_refused(Tensor::zeros(device, &[device.buffer_limit() / 4 + 1], DType::F32), "in one buffer");
         Ok(())
     });
+    suite.add_where(on_portable, "portable::ceilings", |device| {
+        let (ceilings, of_f32) = (device.measure_ceilings()?, device.measure_f32_ceiling()?);
+        // A probe whose work was discarded would exceed these by far.
+        assert!((1e7..2e13).contains(&ceilings.bytes_per_second), "{ceilings:?}");
+        assert!((1e6..5e15).contains(&ceilings.operations_per_second) && (1e6..3e14).contains(&of_f32), "{of_f32}");
+        Ok(())
+    });
     suite.add_where(on_portable, "portable::a_replay_sees_new_values", replay);
 }
 
 /// K is sliced, but for the last, whose tokens go through shared memory.
 fn products(device: &Device) -> Outcome {
-    let shapes = [(1, 70, 2048), (4, 70, 2048), (20, 70, 768), (150, 300, 256)];
+    let shapes = [(1, 70, 2048), (2, 40, 768), (4, 70, 2048), (20, 70, 768), (150, 300, 256)];
     check_all(device, shapes.map(|(m, n, k)| Case::new(Format::Q4_K, m).dtype(DType::F32).shape(n, k)))
 }
 

@@ -70,7 +70,8 @@ pub(super) struct Ending {
 impl Output {
     /// Buffers: the output twice, the sinks, and the partial results.
     pub fn declare(b: &mut KernelBuilder, y: Operand, target: Target) -> OutputExpand {
-        let (values, cells) = (Sink::declare(b, y.dense().expect("an output is dense")), slice::<F32x4>(b).expand.into());
+        let (values, cells) =
+            (Sink::declare(b, y.dense().expect("an output is dense")), slice::<F32x4>(b).expand.into());
         let (sinks, partials) = (slice::<u32>(b).expand.into(), slice::<F32x4>(b).expand.into());
         OutputExpand { values, cells, sinks, partials, shape: Shape::declare(b), y, target }
     }
@@ -106,8 +107,13 @@ impl Output {
                 for index in 0..4u32 {
                     let byte = ending.start + (4 * cell + index) * self.shape.y.step;
                     let low = select(index == 0, values.extract(0usize), values.extract(1usize));
-                    let value = select(index < 2, low, select(index == 2, values.extract(2usize), values.extract(3usize)));
-                    self.values.write(byte / comptime![y.dense().unwrap().size() as u32], value, comptime![self.target]);
+                    let value =
+                        select(index < 2, low, select(index == 2, values.extract(2usize), values.extract(3usize)));
+                    self.values.write(
+                        byte / comptime![y.dense().unwrap().size() as u32],
+                        value,
+                        comptime![self.target],
+                    );
                 }
             }
         }

@@ -275,7 +275,8 @@ fn put<C: Scalar, N: Size>(
     #[unroll]
     for turn in 0..chunks.len() {
         let ((key, index), chunk) = (moved(comptime![turn as u32], size, tile), chunks.index(turn));
-        let halves = if comptime![hides] { chunk.kept(room.marks[key as usize] == mark).halves() } else { chunk.halves() };
+        let halves =
+            if comptime![hides] { chunk.kept(room.marks[key as usize] == mark).halves() } else { chunk.halves() };
         room.rows[(key * comptime![MatrixTile::pitch(size)] + index) as usize] = cell::<C, N>(halves);
     }
 }
@@ -393,7 +394,12 @@ fn correct(sums: &mut Sequence<Matrix<f32>>, floats: &mut Shared<[F32x4]>, facto
         for piece in 0..comptime![pieces.min(count - run * pieces)] {
             let (first, stride) = matrix_place(comptime![piece as u32].runtime(), tile);
             let cells = floats.slice(first, comptime![tile.float_cells() as usize].runtime());
-            cmma::load_with_layout(sums.index_mut(comptime![run * pieces + piece]), cells, stride, MatrixLayout::RowMajor);
+            cmma::load_with_layout(
+                sums.index_mut(comptime![run * pieces + piece]),
+                cells,
+                stride,
+                MatrixLayout::RowMajor,
+            );
         }
     }
 }

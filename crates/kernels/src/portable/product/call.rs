@@ -172,8 +172,14 @@ impl Call {
         let [first, stride, other_first, other_stride, pairs] = places.map(|place| (place / 2) as u32);
         let are_floats = [op.x.dtype, other_type] == [DType::F32; 2] && op.x.column_stride == 1;
         let is_plain = op.is_plain() && weights.columns.is_none() && pairs > 0;
-        (is_plain && are_floats && places.iter().all(|place| place.is_multiple_of(2)))
-            .then_some(Inline { first, stride, other_first, other_stride, pairs, epsilon: self.epsilon })
+        (is_plain && are_floats && places.iter().all(|place| place.is_multiple_of(2))).then_some(Inline {
+            first,
+            stride,
+            other_first,
+            other_stride,
+            pairs,
+            epsilon: self.epsilon,
+        })
     }
 }
 
@@ -201,7 +207,8 @@ impl Prepared {
         }
         let part = |member: &Member| Part { layout: member.layout(), epilogue: Epilogue::of(&member.op) };
         let members: [_; MAX_MEMBERS] = std::array::from_fn(|index| members.get(index).map(part));
-        let kernel = portable::Kernel::Product(Kernel { tile: self.tile, members, is_listed: self.is_listed, prologue });
+        let kernel =
+            portable::Kernel::Product(Kernel { tile: self.tile, members, is_listed: self.is_listed, prologue });
         let launch = Launch {
             kernel: crate::Kernel::Portable(kernel),
             blocks,

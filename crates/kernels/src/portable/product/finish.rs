@@ -93,7 +93,11 @@ pub(super) fn finish(
             for slice in 1..comptime![tile.slices] {
                 value += sums[at + comptime![(slice * tile.piece() * rows) as usize]];
             }
-            let record = if comptime![tile.is_inline()] { U32x4::new(comptime![1f32.to_bits()].runtime()) } else { records[slot as usize] };
+            let record = if comptime![tile.is_inline()] {
+                U32x4::new(comptime![1f32.to_bits()].runtime())
+            } else {
+                records[slot as usize]
+            };
             value = value * power_of_two(-exponent) * f32::reinterpret(record.extract(SCALE));
             if comptime![epilogue.bias.is_some()] {
                 let at = output.bias_at.first + work.matrix * output.bias_at.row + row * output.bias_at.column;

@@ -103,7 +103,8 @@ pub(super) fn multiply<C: Scalar, N: Size>(
         let count = f32::cast_from(source.place.pairs) * comptime![2.0 * tile.across as f32];
         #[unroll]
         for token in 0..tokens {
-            let all = floats_across(squares[token], Combine::FloatSum, comptime![tile.threads()], comptime![work.target]);
+            let all =
+                floats_across(squares[token], Combine::FloatSum, comptime![tile.threads()], comptime![work.target]);
             let scale = inverse_root(all / count + source.place.epsilon, comptime![work.target]);
             #[unroll]
             for row in 0..rows {

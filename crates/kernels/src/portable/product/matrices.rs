@@ -149,4 +149,3 @@ fn add_step<C: Scalar, N: Size>(
         }
     }
 }
-

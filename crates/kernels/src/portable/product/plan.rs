@@ -192,7 +192,11 @@ impl Problem<'_> {
             across: 1,
             slices: 1,
             shares_tokens: false,
-            keeps_step: if is_inline { !Target::Portable(gpu).has_warps() } else { matrices.is_some() && !gpu.crews_are_planes() },
+            keeps_step: if is_inline {
+                !Target::Portable(gpu).has_warps()
+            } else {
+                matrices.is_some() && !gpu.crews_are_planes()
+            },
         }
     }
 }

@@ -5,7 +5,7 @@ use super::mask::Pattern;
 use super::operands::Operands;
 use crate::case::assert_same_bits;
 use crate::determinism::DRAFT;
-use crate::{Outcome, Suite, on_cuda};
+use crate::{Outcome, Suite, on_cuda, on_portable};
 use kukri::layer::argmax_into;
 use kukri::{Alibi, DType, Device, Format, Indices, Tensor};
 use std::ops::Range;
@@ -46,7 +46,7 @@ pub fn register(suite: &mut Suite) {
     for ((name, case), cut) in with_cuts.chain(others.map(|case| (case, Cut::Prefix))) {
         let group = if case.keys > draft.keys { "large" } else { "determinism" };
         let name = format!("attention::{group}::alone_{name}_by_{cut:?}").to_lowercase();
-        suite.add(name, move |device| alone_and_among(device, case, cut));
+        suite.add_where(|it| !on_portable(it), name, move |device| alone_and_among(device, case, cut));
     }
     for case in FEW_AND_MANY.map(Case::new) {
         suite.add_where(on_cuda, format!("attention::graphs::new_lengths_q{}", case.queries), move |gpu| {

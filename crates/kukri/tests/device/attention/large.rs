@@ -6,13 +6,13 @@ use super::layout::Layout;
 use super::mask::Pattern;
 use crate::case::{assert_same_bits, gaussian_tensor};
 use crate::large::ONE_AT_A_TIME;
-use crate::{Outcome, Suite};
+use crate::{Outcome, Suite, on_portable};
 use kukri::Format::{Dense, Q4_0, Q8_0};
 use kukri::{Attention, Blocks, DType, Device, Tensor, attention};
 
 /// The CPU's instruction sets share all addressing.
 fn on_fast_devices(target: &str) -> bool {
-    ["cpu", "cuda"].contains(&target)
+    !target.ends_with("_cpu")
 }
 
 pub fn register(suite: &mut Suite) {
@@ -43,7 +43,8 @@ pub fn register(suite: &mut Suite) {
 
     for queries in FEW_AND_MANY {
         for (name, test) in [("tensors", tensors as fn(&Device, usize) -> Outcome), ("blocks", blocks)] {
-            suite.add_where(on_fast_devices, format!("attention::large::far_{name}_q{queries}"), move |device| {
+            let holds_it = |target: &str| on_fast_devices(target) && !on_portable(target);
+            suite.add_where(holds_it, format!("attention::large::far_{name}_q{queries}"), move |device| {
                 let _alone = ONE_AT_A_TIME.lock();
                 test(device, queries)
             });

@@ -38,6 +38,13 @@ pub fn register(suite: &mut Suite) {
     views::register(suite);
 }
 
+/// A short cache, a long one in splits, and tiles of queries.
+pub fn each_kernel(device: &kukri::Device) -> crate::Outcome {
+    let case =
+        |queries, keys| Case::new(queries).dtype(kukri::DType::F16).heads(4, 1).keys(keys).causal().check(device);
+    crate::case::all([case(1, 300), case(2, 2100), case(4, 1100), case(70, 300)])
+}
+
 /// Adds a check of each case against the reference, for each device.
 fn add<N: Display>(suite: &mut Suite, group: &str, cases: impl IntoIterator<Item = (N, Case)>) {
     add_where(suite, |_| true, group, cases);

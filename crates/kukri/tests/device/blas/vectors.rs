@@ -76,7 +76,8 @@ fn extremes(device: &Device) -> Outcome {
         let values = Vec::from_iter(gaussian(LEN, 1).into_iter().enumerate().map(|(at, value)| value * scale(at)));
         judge(&length(&values)?, &[reference::nrm2(&values)], 1e-5, scale(0))
     };
-    all([0.0, 1e-39, 1e-30, 1e30, 1e36].map(|scale| scaled(&|_| scale)))?;
+    let subnormal = crate::keeps_subnormals(device).then_some(1e-39);
+    all([0.0, 1e-30, 1e30, 1e36].into_iter().chain(subnormal).map(|scale| scaled(&|_| scale)))?;
     scaled(&|at| 10f32.powf(at as f32 / 1000.0 - 25.0))?;
     for special in [f32::MAX, f32::INFINITY, f32::NAN] {
         let result = length(&Vec::from_iter((0..LEN).map(|at| if at == 12_345 { -special } else { 1.0 })))?[0];
