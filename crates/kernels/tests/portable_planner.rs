@@ -43,7 +43,7 @@ fn every_tile_fits_its_gpu() {
         let is_exact = tile.arithmetic == Arithmetic::Floats;
         assert_eq!(is_exact, precision == Precision::Exact || !gpu.has_halves, "{what}");
         if let Arithmetic::Matrices(own) = tile.arithmetic {
-            assert!(own == side && tile.tokens % side == 0 && tile.width >= gpu.widest_plane, "{what}");
+            assert!(own == side && tile.tokens.is_multiple_of(side) && tile.width >= gpu.widest_plane, "{what}");
         }
     }
 }

@@ -49,7 +49,7 @@ impl Stored {
 fn masked(device: &Device, format: Format, size: usize, queries: usize) -> Result<Finding> {
     let (q, q_values) = noise(device, &[HEADS, queries, size], DType::F32, 0)?;
     let ((k, k_values), (v, v_values)) = (Stored::new(device, format, size, 1)?, Stored::new(device, format, size, 2)?);
-    let bias = |query: usize, key: usize| if (query + key) % 3 == 0 { f32::NEG_INFINITY } else { 0.0 };
+    let bias = |query: usize, key: usize| if (query + key).is_multiple_of(3) { f32::NEG_INFINITY } else { 0.0 };
     let biases = Vec::from_iter((0..queries * KEYS).map(|at| bias(at / KEYS, at % KEYS)));
     let mask = Tensor::from_f32(device, &biases, &[queries, KEYS], DType::F16)?;
     let y = Attention::new(k.cache(), v.cache()).causal().mask(&mask).apply(&q)?.to_f32()?;

@@ -13,8 +13,10 @@ use std::fmt;
 pub struct Check {
     name: String,
     is_quick: bool,
-    run: Box<dyn Fn(&Device) -> Result<Finding> + Send + Sync>,
+    run: Box<Run>,
 }
+
+type Run = dyn Fn(&Device) -> Result<Finding> + Send + Sync;
 
 /// A relative error, which is never NaN, and the most that it may be.
 #[derive(Clone, Copy, Debug)]

@@ -22,6 +22,7 @@ use libtest_mimic::{Arguments, Failed, Trial};
 use std::{collections::HashSet, path::Path, process::ExitCode};
 
 fn main() -> ExitCode {
+    cache::act_as_child();
     if missing::act_as_child() || sources::act_as_child() {
         return ExitCode::SUCCESS;
     }

@@ -1,7 +1,7 @@
 //! A result's bits depend on its operands alone: not on the batch, earlier calls or other threads.
 
 use crate::case::{Case, FEW_AND_MANY, FORMATS, INT4, assert_same_bits, gaussian_tensor, label, nan_tensor};
-use crate::{Outcome, Suite, on_portable};
+use crate::{Outcome, Suite, on_cuda, on_portable};
 use kukri::{DType, Device, Format, Linear, Matrix, Precision, Tensor, Weight, linear};
 use rayon::prelude::*;
 
@@ -24,7 +24,12 @@ pub fn register(suite: &mut Suite) {
     }
     for m in FEW_AND_MANY {
         let case = Case::new(Format::Q4_K, m).dtype(DType::F32).shape(384, 4096);
-        suite.add(format!("determinism::repeated_m{m}"), move |device| repeated(device, case));
+        suite.add(format!("determinism::repeated_m{m}"), move |device| repeated(device, case, 10));
+    }
+    // A race in a pipeline may show only once in hundreds of runs.
+    for m in [1, 16, 100, 600] {
+        let case = Case::new(Format::Q4_K, m).dtype(DType::F32).shape(1024, 4096);
+        suite.add_where(on_cuda, format!("determinism::a_thousand_times_m{m}"), move |gpu| repeated(gpu, case, 1000));
     }
     suite.add("determinism::several_threads", several_threads);
     suite.add("determinism::threads_add_into_one_output", threads_add_into_one_output);
@@ -44,10 +49,10 @@ pub fn alone_and_among(device: &Device, case: Case, matrix: &Matrix) -> Outcome 
 }
 
 /// Between the repeats a product of NaNs dirties whatever scratch the device keeps.
-fn repeated(device: &Device, case: Case) -> Outcome {
+fn repeated(device: &Device, case: Case, count: usize) -> Outcome {
     let (weight, x) = (Weight::new(device, &case.matrix()?)?, case.activations(device)?);
     let (first, nans) = (linear(&x, &weight)?.to_f32()?, nan_tensor(device, x.shape(), case.x)?);
-    for repeat in 0..10 {
+    for repeat in 0..count {
         linear(&nans, &weight)?;
         assert_same_bits(&linear(&x, &weight)?.to_f32()?, &first, format_args!("repeat {repeat}"));
     }

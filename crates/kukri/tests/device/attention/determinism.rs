@@ -23,7 +23,9 @@ pub fn register(suite: &mut Suite) {
     for (name, case) in
         [("repeats", Case::new(FEW_AND_MANY[1]).causal()), ("repeats", split(3)), ("repeats", split(20))]
     {
-        suite.add(format!("attention::determinism::{name}_q{}", case.queries), move |device| repeats(device, case));
+        suite.add(format!("attention::determinism::{name}_q{}", case.queries), move |device| repeats(device, case, 2));
+        let name = format!("attention::determinism::a_thousand_times_q{}", case.queries);
+        suite.add_where(on_cuda, name, move |gpu| repeats(gpu, case, 1000));
     }
 
     // The draft straddles the end of a tile of any size.
@@ -57,12 +59,12 @@ pub fn register(suite: &mut Suite) {
     suite.add_where(on_cuda, "attention::determinism::likely_keys", likely_keys);
 }
 
-fn repeats(device: &Device, case: Case) -> Outcome {
+fn repeats(device: &Device, case: Case, count: usize) -> Outcome {
     let operands = Operands::new(device, case)?;
     let first = operands.run()?;
     // This leaves NaN in whatever scratch there is.
     let spoiler = Operands::new(device, case.magnitudes(1.0, 1.0, f32::NAN))?;
-    for repeat in 0..2 {
+    for repeat in 0..count {
         assert!(spoiler.run()?.iter().all(|value| value.is_nan()), "NaN values gave a number");
         assert_same_bits(&operands.run()?, &first, format_args!("repeat {repeat}"));
     }
