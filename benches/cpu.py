@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from models import HERE, Test, choices, line, model_file, output
+from models import HERE, Test, choices, model_file, output
 from sides import MAX_ERROR, Worker, log
 from suites import GGML_TYPES
-from tables import table
+from tables import line, table
 
 GROUPS = ("decode", "verify", "prompt", "deep", "products")
 MODEL_TYPES = "q4_k_m,q4_0,q8_0,iq4_xs"
@@ -67,7 +67,7 @@ class Bench:
         )[0]
 
     def rate_line(self, name: str, test: Test, result: Result, *targets: float) -> list[str]:
-        values = [f"{test.tokens / ms * 1e3:,.1f} tokens/s" for ms in (result.llama, result.kukri)]
+        values = [test.shown(result.llama), test.shown(result.kukri)]
         return line(name, values, result.gain, *targets)
 
     def decode(self, file: Path) -> Iterator[list[str]]:
@@ -75,7 +75,7 @@ class Bench:
         yield self.rate_line("decode", test, self.rate(file, test, 3), 1.15, 0)
         runs = (self.kukri_rows("verify-bench -nv 1 -d 16 -m", file) for _ in range(self.rounds))
         share = median(rows[0]["limit_share"] for rows in runs)
-        yield ["decode, share of the bandwidth", "-", f"{share:.0%}", "-", "88%", "92%", ""]
+        yield ["decode, share of the bandwidth", "-", "-", f"{share:.0%}", "88%", "92%", ""]
 
     def verify(self, file: Path) -> Iterator[list[str]]:
         tests = [Test("verify", tokens, 256) for tokens in DRAFTS]

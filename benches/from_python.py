@@ -25,6 +25,8 @@ from torch_peer import BF16, COLD_BYTES, DEVICE, time_calls
 
 Call = Callable[[], object]
 Lines = Iterator[list[str]]
+# What has a target, with its result, floor and goal.
+Scores = list[list[str]]
 
 # The f16 factors that start a block, sized as in the CLI's random weights.
 FACTORS = {"q4_k": [5.3e-5, 4e-4], "q8_0": [3.9e-4]}
@@ -70,7 +72,7 @@ def eager_time(calls: Sequence[Call], waits: bool) -> float:
     return statistics.median(samples)
 
 
-def host() -> Lines:
+def host(scores: Scores) -> Lines:
     yield ["Call", "Host µs"]
     blocks, x = cold_blocks("q4_k", 4096, 4096)[0], activations(1, 4096)
     weight, dense, bias = kukri.Weight.from_ggml(blocks, "q4_k"), activations(4096, 4096), x[0]
@@ -89,7 +91,11 @@ def host() -> Lines:
         "PyTorch's `new_empty`": partial(x.new_empty, (1, 4096)),
     }
     for name, call in calls.items():
-        yield [name, f"{eager_time([call] * HOST_CALLS, waits=False):.1f}"]
+        cell = f"{eager_time([call] * HOST_CALLS, waits=False):.1f}"
+        if name == "`kukri.linear`":
+            scores.append([f"Host time of {name}", f"{cell} µs", "15 µs", "8 µs"])
+        else:
+            yield [name, cell]
     for tokens in 1, 64:
         # Each call has a view that starts 16 bytes further on.
         memory = activations(tokens * 4096 + 8 * HOST_CALLS * HOST_RUNS)
@@ -103,9 +109,9 @@ def multiply_next(views: Iterator[torch.Tensor], weight: kukri.Weight) -> object
     return kukri.linear(next(views), weight)
 
 
-def rust(binary: Path) -> Lines:
-    yield ["Weight", "M", "Python µs", "Rust µs", "Ratio"]
-    n, k = SHAPES[-1]
+def rust(binary: Path, scores: Scores) -> Lines:
+    yield ["Weight", "M", "Python µs", "Rust µs"]
+    (n, k), speeds = SHAPES[-1], []
     for raw in False, True:
         command = f"bench gemm -o json --type q4_k --shapes {n}x{k} --m 1,64,4096"
         flags = [*command.split(), "--duration", str(CELL_MS), *["--raw"] * raw]
@@ -115,11 +121,12 @@ def rust(binary: Path) -> Lines:
         for row in rows:
             x, theirs = activations(row["m"], k), row["microseconds"]
             own = graph_time([partial(kukri.linear, x, it) for it in weights], row["m"], n, k)
-            cells = [f"{own:.1f}", f"{theirs:.1f}", f"{own / theirs:.3f}"]
-            yield ["raw" if raw else "packed", str(row["m"]), *cells]
+            speeds.append(theirs / own)
+            yield ["raw" if raw else "packed", str(row["m"]), f"{own:.1f}", f"{theirs:.1f}"]
+    scores.append(["Kernels against Rust's, at worst", ratio(min(speeds)), "0.97x", "-"])
 
 
-def diffusers() -> Lines:
+def diffusers(scores: Scores) -> Lines:
     from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
 
     yield ["Type", "N x K", *(f"M = {m}" for m in TOKENS), "Mean"]
@@ -138,11 +145,13 @@ def diffusers() -> Lines:
             speedups.append(slow / fast)
         everything += speedups
         yield [name, f"{n} x {k}", *map(ratio, [*speedups, statistics.geometric_mean(speedups)])]
-    yield ["all", *[""] * (1 + len(TOKENS)), ratio(statistics.geometric_mean(everything))]
+    mean = ratio(statistics.geometric_mean(everything))
+    scores.append(["Raw blocks against diffusers, geometric mean", mean, "4.00x", "8.00x"])
 
 
-def cublas() -> Lines:
+def cublas(scores: Scores) -> Lines:
     yield ["Type", "N x K", "`torch.mm` µs", "Raw blocks", "Gradient, raw", "Gradient, packed"]
+    everything = []
     for name, (n, k) in product(FACTORS, SHAPES):
         copies, x, y = cold_blocks(name, n, k)[:6], activations(4096, k), activations(4096, n)
         raw = [kukri.Blocks(blocks, name) for blocks in copies]
@@ -158,6 +167,9 @@ def cublas() -> Lines:
         forward, own, backward, *gradients = (graph_time(calls, 4096, n, k) for calls in sides)
         speeds = [forward / own, *(backward / gradient for gradient in gradients)]
         yield [name, f"{n} x {k}", f"{forward:.0f}", *map(ratio, speeds)]
+        everything += speeds
+    mean = ratio(statistics.geometric_mean(everything))
+    scores.append(["M = 4096 against `torch.mm`, geometric mean", mean, "0.80x", "1.00x"])
 
 
 def main() -> None:
@@ -165,7 +177,7 @@ def main() -> None:
     parser.add_argument("--suites", default="host,rust,diffusers,cublas")
     parser.add_argument("--kukri", type=Path, default=Path("target/release/kukri"))
     args = parser.parse_args()
-    suites: dict[str, Callable[[], Lines]] = {
+    suites: dict[str, Callable[[Scores], Lines]] = {
         "host": host,
         "rust": partial(rust, args.kukri),
         "diffusers": diffusers,
@@ -173,9 +185,11 @@ def main() -> None:
     }
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
+    scores: Scores = []
     for name in args.suites.split(","):
-        header, *lines = suites[name]()
+        header, *lines = suites[name](scores)
         print(table(header, lines), end="\n\n", flush=True)
+    print(table(["", "Result", "Floor", "Goal"], scores))
 
 
 if __name__ == "__main__":

@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from models import HERE, choices, line, model_file, output
+from models import HERE, Test, choices, model_file, output
 from sides import log
-from tables import table
+from tables import line, table
 
 MODELS = {
     "8b": ("llama-3.1-8b", "q4_k_m"),
     "30b": ("qwen3-30b-a3b", "q4_k_m"),
     "gpt-oss": ("gpt-oss-20b", "q8_0"),
     "qwen3.5": ("qwen3.5-9b", "q4_k_m"),
+    "gemma3": ("gemma-3-4b", "q4_k_m"),
 }
 REPETITIONS = {"decode": 2, "prompt": 3, "fresh": 3, "verify": 15, "slots": 15}
 
@@ -37,14 +38,9 @@ class Row:
         return f"{self.kind},{sizes},0,{REPETITIONS[self.kind]}"
 
     def cells(self, stock: float, kukri: float) -> list[str]:
-        name = f"{self.model}: {self.kind} {self.tokens}"
-        name += f" at depth {self.depth}" if self.depth else ""
-        name += f", -ub {self.micro_batch}" if self.kind == "prompt" else ""
-        is_rate = self.kind in ("decode", "prompt")
-        values = [
-            f"{self.tokens / ms * 1e3:,.0f} tokens/s" if is_rate else f"{ms:.2f} ms"
-            for ms in (stock, kukri)
-        ]
+        test = Test(self.kind, self.tokens, self.depth)
+        name = f"{self.model}: {test}" + f", `-ub {self.micro_batch}`" * (self.micro_batch != 512)
+        values = [test.shown(stock), test.shown(kukri)]
         return line(name, values, stock / kukri, self.floor, self.goal)
 
 
@@ -74,7 +70,7 @@ def main() -> None:
     parser.add_argument("--kukri", type=Path, default=release / "kukri")
     parser.add_argument("--plugin", type=Path, default=release / "libggml_kukri.so")
     parser.add_argument("--folder", type=Path, default=HERE / "peers", help="prepare.py's")
-    parser.add_argument("--files", type=Path, help="a folder that keeps the models' 42 GB")
+    parser.add_argument("--files", type=Path, help="a folder that keeps the models' 45 GB")
     args = parser.parse_args()
     llama = args.folder.resolve() / "llama/llama_model"
     build = "cargo build --release --workspace"

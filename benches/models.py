@@ -14,10 +14,16 @@ from functools import partial
 from pathlib import Path
 
 from sides import log, peer_env
-from tables import ratio, table
+from tables import line, rate, table
 
 HERE = Path(__file__).resolve().parent
-MODELS = {"8b": "llama-3.1-8b", "30b": "qwen3-30b-a3b"}
+MODELS = {
+    "8b": "llama-3.1-8b",
+    "30b": "qwen3-30b-a3b",
+    "smollm2": "smollm2-135m",
+    "qwen2.5": "qwen2.5-7b",
+    "70b": "llama-3.1-70b",
+}
 REPETITIONS = {"decode": 2, "prompt": 3, "verify": 15}
 PROMPT = "The capital of France is"
 COLD_START_SECONDS = 15
@@ -30,6 +36,20 @@ class Test:
     kind: str
     tokens: int
     depth: int = 0
+
+    def __str__(self) -> str:
+        action = {
+            "decode": "decoding",
+            "prompt": f"a prompt of {self.tokens}",
+            "fresh": f"a new context's prompt of {self.tokens}",
+            "verify": f"verifying {self.tokens}",
+            "slots": f"{self.tokens} sequences",
+        }[self.kind]
+        return action + (f" at depth {self.depth}" if self.depth else "")
+
+    def shown(self, milliseconds: float) -> str:
+        is_rate = self.kind in ("decode", "prompt")
+        return rate(self.tokens, milliseconds) if is_rate else f"{milliseconds:.2f} ms"
 
     def llama_arguments(self, model: str) -> list[str]:
         """One for each setting that may be llama.cpp's best: its micro-batch, and cuBLAS."""
@@ -59,6 +79,13 @@ def verify(model: str, tokens: int, floor: float | None = None, goal: float | No
     return Row(model, "verify", Test("verify", tokens, 1024), floor, goal)
 
 
+def untuned(model: str) -> list[Row]:
+    """Sizes that nothing was tuned on, beside the 8B's goals."""
+    goals = {Test("decode", 32, 128): 2, Test("prompt", 128): 2, Test("prompt", 1501): 2}
+    goals |= {Test("verify", tokens, 128): 3 for tokens in (3, 23, 100)}
+    return [Row(model, "untuned", test, None, goal) for test, goal in goals.items()]
+
+
 ROWS = [
     Row("8b", "decode", Test("decode", 128), 1.6, 2),
     verify("8b", 1),
@@ -76,8 +103,11 @@ ROWS = [
     verify("30b", 1),
     verify("30b", 16, 2, 3),
     Row("30b", "prompt", Test("prompt", 4096), 2, 3),
+    *(row for model in ("smollm2", "qwen2.5", "70b") for row in untuned(model)),
+    Row("8b", "untuned", Test("decode", 32, 131072 - 32), None, 1.8),
 ]
-GROUPS = ("decode", "verify", "prompt", "deep", "memory", "start")
+USUAL_GROUPS = ("decode", "verify", "prompt", "deep", "memory", "start")
+GROUPS = (*USUAL_GROUPS, "untuned")
 
 # Median milliseconds.
 Times = dict[Test, float]
@@ -123,9 +153,9 @@ class Sides:
         runs = [(test, text) for test in tests for text in test.llama_arguments(self.model)]
         lines = output(self.llama_command(*(text for _, text in runs))).split() if runs else []
         times: Times = {}
-        for (test, text), line in zip(runs, lines, strict=True):
-            log(f"  llama.cpp {text}: {line} ms")
-            times[test] = min(float(line), times.get(test, float("inf")))
+        for (test, text), ms in zip(runs, lines, strict=True):
+            log(f"  llama.cpp {text}: {ms} ms")
+            times[test] = min(float(ms), times.get(test, float("inf")))
         return times
 
 
@@ -165,23 +195,15 @@ def peak_mebibytes(command: Sequence[str]) -> float:
         return max(map(float, watcher.stdout.read().split())) - before
 
 
-def line(name: str, values: Sequence[str], gain: float, *targets: float | None) -> list[str]:
-    floor, goal = targets
-    verdict = "" if not floor else "MISSED" if gain < floor else "floor"
-    verdict = "goal" if goal and gain >= goal else verdict
-    return [name, *values, ratio(gain), ratio(floor), ratio(goal), verdict]
-
-
 def speed_line(row: Row, theirs: Times, ours: Times) -> list[str]:
     test, llama, kukri = row.test, theirs[row.test], ours[row.test]
-    name = f"{row.model}: {test.kind} {test.tokens} at depth {test.depth}"
-    values = [f"{test.tokens / ms * 1e3:,.0f} tokens/s" for ms in (llama, kukri)]
-    if test.kind == "verify":
-        curve = {t.tokens: ms for t, ms in ours.items() if t.kind == "verify"}
-        is_cliff = any(n > test.tokens and ms * NOISE < kukri for n, ms in curve.items())
-        remark = f"{kukri / curve[1]:.2f} of one token{', a CLIFF' * is_cliff}"
-        values = [f"{llama:.2f} ms", f"{kukri:.2f} ms ({remark})"]
-    return line(name, values, llama / kukri, row.floor, row.goal)
+    values = [test.shown(llama), test.shown(kukri)]
+    curve = {t.tokens: ms for t, ms in ours.items() if t.kind == test.kind == "verify"}
+    if 1 in curve and test.tokens > 1:
+        values[1] += f" ({kukri / curve[1]:.2f} of one token)"
+    if any(tokens > test.tokens and ms * NOISE < kukri for tokens, ms in curve.items()):
+        values[1] += ", a CLIFF"
+    return line(f"{row.model}: {test}", values, llama / kukri, row.floor, row.goal)
 
 
 def speed_lines(sides: Sides, rows: Sequence[Row]) -> Iterator[list[str]]:
@@ -232,10 +254,10 @@ def choices(known: Sequence[str]) -> Callable[[str], list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", type=choices(list(MODELS)), default=list(MODELS))
-    parser.add_argument("--rows", type=choices(GROUPS), default=GROUPS, help=",".join(GROUPS))
+    parser.add_argument("--rows", type=choices(GROUPS), default=USUAL_GROUPS, help=",".join(GROUPS))
     parser.add_argument("--kukri", type=Path, default=HERE.parent / "target/release/kukri")
     parser.add_argument("--folder", type=Path, default=HERE / "peers", help="prepare.py's")
-    parser.add_argument("--files", type=Path, help="a folder that keeps the models' 24 GB")
+    parser.add_argument("--files", type=Path, help="a folder that keeps the models")
     args = parser.parse_args()
     kukri, llama = args.kukri.resolve(), args.folder.resolve() / "llama/llama_model"
     for program, cure in (kukri, "cargo build --release"), (llama, "prepare.py llama"):
@@ -247,7 +269,7 @@ def main() -> None:
     for model in args.models:
         rows = [row for row in ROWS if row.model == model and row.group in args.rows]
         parts: list[Callable[[Sides], Iterator[list[str]]]] = [partial(speed_lines, rows=rows)]
-        parts += [memory_lines] * ("memory" in args.rows)
+        parts += [memory_lines] * ("memory" in args.rows and model in ("8b", "30b"))
         parts += [start_lines] * ("start" in args.rows and model == "8b")
         if not rows and len(parts) == 1:
             continue

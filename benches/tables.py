@@ -20,3 +20,16 @@ def ratio(value: float | None) -> str:
 def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     rule = ["---"] * len(header)
     return "\n".join(f"| {' | '.join(line)} |" for line in [header, rule, *lines])
+
+
+def line(name: str, values: Sequence[str], gain: float, *targets: float | None) -> list[str]:
+    """A row that ends with the gain, its floor and goal, and which of them it meets."""
+    floor, goal = targets
+    verdict = "" if not floor else "MISSED" if gain < floor else "floor"
+    verdict = "goal" if goal and gain >= goal else verdict
+    return [name, *values, ratio(gain), ratio(floor), ratio(goal), verdict]
+
+
+def rate(tokens: int, milliseconds: float) -> str:
+    per_second = tokens / milliseconds * 1e3
+    return f"{per_second:,.{int(per_second < 100)}f} tokens/s"

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from statistics import geometric_mean
 
-from models import HERE, Row, Sides, Test, line, model_file, speed_line, verify
-from tables import table
+from models import HERE, Row, Sides, Test, model_file, speed_line, verify
+from tables import line, table
 
 DRAFTS = [verify("8b", tokens) for tokens in (2, 4, 8, 16, 32, 64)]
 ROWS = [
@@ -33,7 +33,7 @@ def main() -> None:
         theirs, ours = sides.llama_times(tests), sides.kukri_times(tests)
     lines = [speed_line(row, theirs, ours) for row in ROWS]
     gain = geometric_mean(theirs[row.test] / ours[row.test] for row in DRAFTS)
-    lines.append(line("8b: verify 2 to 64, geometric mean", ["-", "-"], gain, 1.2, 2))
+    lines.append(line("8b: verifying 2 to 64, geometric mean", ["-", "-"], gain, 1.2, 2))
     print(table(["Q4_K_M", "llama.cpp", "Kukri", "Gain", "Floor", "Goal", "Meets"], lines))
 
 

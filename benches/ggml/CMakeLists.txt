@@ -1,5 +1,5 @@
 # ggml's own build, cut to the CUDA sources that quantized products and attention need. With
-# WHOLE_MODELS, also llama.cpp and the sources that Llama, Qwen3-MoE, gpt-oss and Qwen3.5 need.
+# WHOLE_MODELS, also llama.cpp and the sources that Llama, Qwen, Gemma 3 and gpt-oss need.
 cmake_minimum_required(VERSION 3.24)
 project(ggml_peer C CXX)
 
@@ -31,9 +31,9 @@ if(WHOLE_MODELS)
     string(APPEND wanted "|binbcast|cpy|getrows|norm|rope|scale|set-rows|unary")
     string(APPEND wanted "|argsort|clamp|moe-weighted-reduction|softmax|sumrows|topk-moe")
     string(APPEND wanted "|add-id|concat|gated_delta_net|ssm-conv")
-    # The f32 router at 4, 8 and 16 tokens; attention for 2 queries, and with 8 heads to a KV head.
+    # The f32 router at 4, 8 and 16 tokens; attention for 2 queries, and with 2 or 8 heads to a KV head.
     string(APPEND wanted "|mmf-instance-ncols_(4|8|16)")
-    string(APPEND wanted "|fattn-mma-f16-instance-ncols1_(2-ncols2_4|[1248]-ncols2_8)")
+    string(APPEND wanted "|fattn-mma-f16-instance-ncols1_(2-ncols2_4|[1248]-ncols2_8|(4|32)-ncols2_2)")
 endif()
 list(FILTER sources INCLUDE REGEX "/(${wanted})\\.cu$")
 set_target_properties(ggml-cuda PROPERTIES SOURCES "${sources}")

@@ -26,6 +26,7 @@ mod lookup;
 mod memory;
 mod multistage;
 mod portable;
+mod portable_gpu;
 mod properties;
 mod quantize;
 mod ragged;
@@ -123,13 +124,11 @@ impl Suite {
                 .map_err(|error| error.to_string()),
             absent: Device::list().is_ok_and(|devices| !devices.contains(&DeviceId::Cuda(0))),
         };
-        // The first that is present, which may be a software rasterizer.
-        let id =
-            Device::list().unwrap_or_default().into_iter().find(|id| !matches!(id, DeviceId::Cpu | DeviceId::Cuda(_)));
-        let open = |id| Device::open_unchecked(id).map_err(|error| error.to_string());
-        let name = if cfg!(target_os = "macos") { "metal" } else { "vulkan" };
-        let absent = id.is_none() && std::env::var_os("KUKRI_REQUIRE_VULKAN").is_none();
-        let gpu = Target { name, device: open(id.unwrap_or(DeviceId::Vulkan(0))), absent };
+        let gpu = Target {
+            name: portable_gpu::API,
+            device: Device::open_unchecked(portable_gpu::id()).map_err(|error| error.to_string()),
+            absent: portable_gpu::is_absent(),
+        };
         Suite { targets: vec![cpu, avx2, portable, cuda, gpu], trials: Vec::new() }
     }
 

@@ -1,11 +1,13 @@
-//! Further models, for timing and checking Kukri inside llama.cpp. The last three are of families that only it runs.
+//! Further models, for timings and checks. The last three are of families that only llama.cpp runs.
 
 use super::{Blueprint, count};
+use crate::config::llama3_factors;
 use crate::{Architecture, Config, Experts, LayerConfig};
 use kukri::formats::checkpoint::Value;
 use kukri::layer::{Pairing, RopeOptions};
 
-pub const NAMES: [&str; 5] = ["qwen2.5-7b", "qwen3-8b", "gemma-3-4b", "gpt-oss-20b", "qwen3.5-9b"];
+pub const NAMES: [&str; 7] =
+    ["smollm2-135m", "llama-3.1-70b", "qwen2.5-7b", "qwen3-8b", "gemma-3-4b", "gpt-oss-20b", "qwen3.5-9b"];
 
 /// Qwen3.5 has full attention in the last of this many layers.
 const ATTENTION_PERIOD: usize = 4;
@@ -37,14 +39,24 @@ pub fn sizes(index: usize) -> (Config, Amendment) {
         rope_factors: None,
         tied: false,
     };
+    let llama = |sizes, heads, base| Config {
+        epsilon: 1e-5,
+        rope: RopeOptions { base, ..RopeOptions::default() },
+        ..config(Architecture::Llama, sizes, heads, base)
+    };
     match index {
-        0 => (config(Architecture::Qwen2, [152_064, 28, 3584, 18_944], [28, 4, 128], 1e6), |_| ()),
-        1 => (config(Architecture::Qwen3, [151_936, 36, 4096, 12_288], [32, 8, 128], 1e6), |_| ()),
-        2 => (
+        0 => (Config { context: 8192, tied: true, ..llama([49_152, 30, 576, 1536], [9, 3, 64], 1e5) }, |_| ()),
+        1 => {
+            let rope_factors = Some(llama3_factors(5e5, 128, 8.0, 8192, [1.0, 4.0]));
+            (Config { rope_factors, ..llama([128_256, 80, 8192, 28_672], [64, 8, 128], 5e5) }, |_| ())
+        }
+        2 => (config(Architecture::Qwen2, [152_064, 28, 3584, 18_944], [28, 4, 128], 1e6), |_| ()),
+        3 => (config(Architecture::Qwen3, [151_936, 36, 4096, 12_288], [32, 8, 128], 1e6), |_| ()),
+        4 => (
             Config { tied: true, ..config(Architecture::Qwen3, [262_144, 34, 2560, 10_240], [8, 4, 256], 1e6) },
             gemma3,
         ),
-        3 => {
+        5 => {
             let dense = config(Architecture::Qwen2, [201_088, 24, 2880, 2880], [64, 8, 64], 1.5e5);
             let layers = vec![LayerConfig { window: None, has_experts: true }; dense.layers.len()];
             (

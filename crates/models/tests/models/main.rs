@@ -1,6 +1,8 @@
 //! Whole models on each device that is present. `fixtures/make_models.py` says where the references come from.
 
 mod logits;
+#[path = "../../../kukri/tests/device/portable_gpu.rs"]
+mod portable_gpu;
 mod refusals;
 mod sessions;
 mod synth;
@@ -41,15 +43,8 @@ impl Suite {
         self.add_unless(lacks_gpu(), format!("cuda::{name}"), move || test(&Device::cuda(0)?));
         // Only CUDA and the CPU promise those.
         if !name.to_string().contains("same_bits") {
-            let id = Device::list()
-                .unwrap_or_default()
-                .into_iter()
-                .find(|id| matches!(id, DeviceId::Metal | DeviceId::Vulkan(_)));
-            let is_absent = id.is_none() && std::env::var_os("KUKRI_REQUIRE_VULKAN").is_none();
-            let api = if cfg!(target_os = "macos") { "metal" } else { "vulkan" };
-            self.add_unless(is_absent, format!("{api}::{name}"), move || {
-                test(&Device::open(id.unwrap_or(DeviceId::Vulkan(0)))?)
-            });
+            let name = format!("{}::{name}", portable_gpu::API);
+            self.add_unless(portable_gpu::is_absent(), name, move || test(&Device::open(portable_gpu::id())?));
         }
     }
 }

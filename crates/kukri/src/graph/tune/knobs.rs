@@ -14,8 +14,7 @@ pub(super) fn tune(portable: &Portable, graphs: &[&Graph], mut report: impl FnMu
     let mut present = capture(knobs)?;
     // KNOB-START
     if let Ok(wanted) = std::env::var("KUKRI_SWEEP") {
-        let ms =
-            |recording: &Recording| recording.time(3).map(|times| crate::backend::median(times).as_secs_f64() * 1e3);
+        let ms = |recording: &Recording| recording.time(6).map(|times| times.iter().min().unwrap().as_secs_f64() * 1e3);
         let parts = |knobs: Knobs| -> Result<()> {
             for graph in graphs {
                 let handle = portable.with(portable.gpu, knobs);
