@@ -127,7 +127,8 @@ impl Folder {
             bytes.resize(len.filter(|&len| len <= MOST_BYTES)?, 0);
             Some((name.clone(), TensorView::new(*dtype, shape.clone(), bytes).ok()?))
         });
-        fs::write(path.join("model.safetensors"), safetensors::serialize(BTreeMap::from_iter(views), None).ok()?).ok()?;
+        fs::write(path.join("model.safetensors"), safetensors::serialize(BTreeMap::from_iter(views), None).ok()?)
+            .ok()?;
         fs::write(path.join(self.settings.0), self.settings.1.to_string()).ok()
     }
 }

@@ -21,7 +21,6 @@ pub mod cuda;
 mod device;
 mod error;
 mod event;
-mod expanded;
 mod foreign;
 mod fused;
 mod graph;

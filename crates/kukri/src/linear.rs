@@ -80,9 +80,6 @@ impl<'a> Linear<'a> {
         if op.m() == 0 {
             return Ok(());
         }
-        if crate::expanded::suits(&op, x, y) {
-            return self.apply_expanded(x, y);
-        }
         x.device.submit(Op::Linear(op), &operands.inputs(), operands.y)
     }
 

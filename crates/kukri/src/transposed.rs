@@ -37,7 +37,7 @@ pub fn linear_transposed_into(y: &Tensor, weight: &Weight, x: &Tensor) -> Result
 }
 
 /// The most that dequantized rows take. On a GPU that is a whole layer of an 8B model, so one product serves.
-pub(crate) fn scratch_bytes(device: DeviceId) -> usize {
+fn scratch_bytes(device: DeviceId) -> usize {
     if device == DeviceId::Cpu { 8 << 20 } else { 256 << 20 }
 }
 

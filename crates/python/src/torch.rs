@@ -54,10 +54,7 @@ pub fn empty<'py>(
     let find = |module, name| Some(py.import(module).ok()?.getattr(name).ok()?.unbind());
     let both = || Some([find("torch._C", "_cuda_getDevice")?, find("torch._C._dynamo.guards", "_empty_strided_cuda")?]);
     let tensor = match (device, QUICK.get_or_init(py, both)) {
-        (DeviceId::Cuda(gpu), Some([current, new]))
-            if kukri::cuda::kernels::linear::raw::knob(10, 0) == 1
-                || current.bind(py).call0()?.extract::<usize>()? == gpu =>
-        {
+        (DeviceId::Cuda(gpu), Some([current, new])) if current.bind(py).call0()?.extract::<usize>()? == gpu => {
             let dtype = Element::ALL.iter().position(|&known| known == element).expect("that is all of them");
             let dtype = &Torch::get(py)?.dtypes[dtype];
             new.bind(py).call1((PyTuple::new(py, shape)?, PyTuple::new(py, strides)?, dtype))?

@@ -88,7 +88,6 @@ impl Problem {
     /// Up to 16 queries, the order of the sums depends on neither the queries nor the keys.
     pub fn plan(&self, gpu: &Gpu) -> Plan {
         let tile = self.tiles(gpu).next().expect("the smallest tile fits every head and format");
-        let tile = if crate::linear::raw::trial(2) && self.is_few() { self.tiles(gpu).nth(1).unwrap() } else { tile }; // KNOB
         self.plan_with(tile, gpu)
     }
 
@@ -100,7 +99,6 @@ impl Problem {
             let most = (self.keys / (MIN_SPLIT_TILES * tile.keys())).max(1);
             (gpu.multiprocessors / (self.caches * self.row_tiles(tile))).clamp(1, most)
         };
-        let splits = if crate::linear::raw::trial(4) && self.is_few() { splits * 2 } else { splits }; // KNOB
         self.plan_in_splits(tile, splits, gpu)
     }
 
@@ -115,7 +113,6 @@ impl Problem {
         // Asking for a row takes about as long whatever its size, and decoding leaves DRAM time to catch up.
         let most_prefetched = if self.variant.takes(Route::Decoded) { 1 } else { u64::MAX };
         let prefetched_tiles = (u64::from(PREFETCHED_BYTES) / round_bytes).min(most_prefetched) as u32;
-        let prefetched_tiles = if crate::linear::raw::trial(1) { prefetched_tiles * 3 + 1 } else { prefetched_tiles }; // KNOB
         // Blocks that start while another kernel ends would otherwise crowd the multiprocessors that it leaves first.
         let is_alone = self.is_few() && self.is_long(gpu) && self.caches * splits <= gpu.multiprocessors;
         Plan {

@@ -216,7 +216,7 @@ impl Call {
             up_gain,
             up_sum_scale,
             ahead,
-            has_ids: super::raw::knob(13, has_ids.into()), // KNOB
+            has_ids: has_ids.into(),
             input: Input {
                 x: strided(addresses.x, op.x, first_token),
                 k: problem.k,

@@ -168,9 +168,6 @@ pub fn tiled(product: &Product, shared: u32, #[comptime] kernel: TiledKernel) {
 fn fetch_weights(ring: &Ring, codebook: u32, product: &Product, schedule: &Schedule, #[comptime] kernel: TiledKernel) {
     let stage = comptime![kernel.tile.weight_stage(kernel.decoder.layout)];
     let mut fetcher = Fetcher::new(ring, codebook, schedule.token_tiles == 1);
-    if product.has_ids == 2 {
-        wait_for_previous_kernel();
-    } // KNOB
     for turn in range_stepped(schedule.first_turn, schedule.turns, schedule.turn_step) {
         let corner = schedule.corner(turn, product, kernel);
         for step in schedule.first_step..schedule.first_step + schedule.steps {

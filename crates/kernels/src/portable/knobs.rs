@@ -38,7 +38,7 @@ knobs! {
     /// A crew's, with matrices and up to 32 tokens.
     ShortRows "rows of a short tile" [32, 16, 64],
     LongRows "rows of a long tile" [32, 16, 64],
-    LongTokens "tokens of a long tile" [128, 64, 32],
+    LongTokens "tokens of a long tile" [64, 128, 32],
     /// Those that share a long tile's tokens.
     LongCrews "planes of a long tile" [4, 2, 8],
     /// K is sliced until a product of 16 tokens has this many crews.

@@ -4,7 +4,7 @@ use super::backend::Cuda;
 use super::memory::Stream;
 use super::queue::Queue;
 use crate::{Device, Result};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::{any::Any, ffi::c_void};
 
 /// The most scratch that such a stream keeps. Work that needs more lasts far longer than an allocation.
@@ -26,15 +26,6 @@ impl Stream {
     /// that it belongs to the caller's graph and ends with it.
     pub fn borrows_scratch(&self, bytes: usize, is_captured: bool) -> bool {
         self.allocator.is_some() && (bytes > KEPT_SCRATCH_BYTES || is_captured)
-    }
-}
-
-impl Cuda {
-    /// Whether a product may dequantize its weight for cuBLASLt; see [`crate::expanded`]. Other cards are untimed.
-    pub fn can_expand(&self) -> bool {
-        // SAFETY: loading the library runs only its own initializers.
-        static HAS_CUBLAS: LazyLock<bool> = LazyLock::new(|| unsafe { cudarc::cublaslt::sys::is_culib_present() });
-        self.queue.stream.allocator.is_some() && self.context().architecture.has_wgmma() && *HAS_CUBLAS
     }
 }
 

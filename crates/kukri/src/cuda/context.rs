@@ -153,8 +153,7 @@ impl Context {
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the context is retained for ever.
         unsafe {
-            let is_pushed = kukri_kernels::linear::raw::knob(9, 0) == 1
-                || query("selecting the GPU", |out| sys::cuCtxGetCurrent(out))? != self.raw.0; // KNOB
+            let is_pushed = query("selecting the GPU", |out| sys::cuCtxGetCurrent(out))? != self.raw.0;
             if is_pushed {
                 sys::cuCtxPushCurrent_v2(self.raw.0).during("selecting the GPU")?;
             }

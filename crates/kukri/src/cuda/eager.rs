@@ -78,7 +78,6 @@ impl Cuda {
         let key = Key { op, addresses, gain, kernels, dependent, planner: Arc::as_ptr(&planner).addr() };
         let start = op.weight.raw_offset().unwrap_or(0) + op.y.offset;
         let digest = [weights, x, y, (start ^ op.m() << 40) as u64];
-        let digest = digest.map(|it| it ^ u64::from(kukri_kernels::linear::raw::knob(0, 0))); // KNOB
         let derive = |scratch| self.derive(call, &planner, scratch);
 
         // Plan and compile before taking the queue, so that other threads go on.
@@ -141,12 +140,11 @@ impl Cuda {
         }
         // All the runs are one program, since the scratch belongs to nobody between two.
         for run in raw.runs(scratch) {
-            let (cleared, buffers, dependent) =
-                (run.reach, run.buffers, self.dependent && kukri_kernels::linear::raw::knob(6, 0) == 0); // KNOB
+            let (cleared, buffers, dependent) = (run.reach, run.buffers, self.dependent);
             program.commands.push(Command { cleared, launch: run.pack, buffers, dependent });
             let next = program.commands.len();
             program.multiply(&run.call, raw.weight_scratch_bytes(), self.dependent, planned);
-            program.commands[next].dependent = kukri_kernels::linear::raw::knob(13, 0) == 2; // KNOB
+            program.commands[next].dependent = false;
         }
         Ok(program)
     }

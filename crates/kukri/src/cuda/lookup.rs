@@ -21,8 +21,7 @@ impl Cuda {
         // The kernels write from the start of their buffer.
         let (op, values) = (LookupOp { weight: view, ..*op }, values + op.y.byte(0, 0) as u64);
         let used = [weight, y].into_iter().chain(ids);
-        if let Some(launch) = raw::expand(&op, weights, values).filter(|_| order == 0 && raw::knob(8, 0) == 0) {
-            // KNOB
+        if let Some(launch) = raw::expand(&op, weights, values).filter(|_| order == 0) {
             // SAFETY: the views lie within their buffers, and the kernel waits for the one ahead.
             return unsafe { self.launch(&launch, &[weights, values, codebook], used) };
         }

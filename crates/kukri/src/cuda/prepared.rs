@@ -67,8 +67,7 @@ impl Prepared {
         let mut overlap =
             launch_attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
         overlap.value.programmaticStreamSerializationAllowed = 1;
-        let overlap =
-            (dependent && self.can_overlap && kukri_kernels::linear::raw::knob(12, 0) == 0).then_some(&mut overlap);
+        let overlap = (dependent && self.can_overlap).then_some(&mut overlap);
         let config = config(self.blocks, shape.threads, self.shared_bytes, stream, overlap);
         // SAFETY: the parameters are laid out as `Launch` says, and the driver copies them; the caller promises the rest.
         unsafe { sys::cuLaunchKernelEx(&config, function.0, parameters.as_mut_ptr().cast(), std::ptr::null_mut()) }

@@ -65,9 +65,6 @@ impl Queue {
             let scratch = Buffer::allocate(&self.stream, scratch_bytes)?;
             return Ok(work(self.stream.raw.0, scratch.address)?);
         }
-        if scratch_bytes == 0 && self.stream.allocator.is_some() && kukri_kernels::linear::raw::knob(11, 0) == 1 {
-            return Ok(work(self.stream.raw.0, 0)?);
-        } // KNOB
         let state = &mut *self.state.lock().unwrap();
         let (stream, capture, recorded) = match state.recorders.get_mut(&thread::current().id()) {
             Some(recorder) => (recorder.stream.raw, None, Some(&mut recorder.operands)),

@@ -119,29 +119,6 @@ impl Queue {
 }
 
 impl Recording {
-    // KNOB-START
-    pub fn describe(&self) -> String {
-        use kukri_kernels::{Kernel as K, portable::Kernel as P};
-        let one = |queued: &Queued| match queued.launch.kernel {
-            K::Portable(P::Product(it)) => format!(
-                "{:?} s{} t{} a{} k{} {:?} {:?} x{}",
-                it.tile.arithmetic,
-                it.tile.strips,
-                it.tile.tokens,
-                it.tile.across,
-                it.tile.slices,
-                it.prologue,
-                it.members.iter().flatten().map(|it| it.layout.format.to_string()).collect::<Vec<_>>(),
-                queued.launch.blocks
-            ),
-            K::Portable(P::Stage(it)) => format!("stage {:?} {}", it.prologue, it.threads),
-            K::Portable(P::Attention(it)) => format!("{:?} x{}", it.tile, queued.launch.blocks),
-            other => format!("{} x{}", other.shape().name, queued.launch.blocks),
-        };
-        self.launches.iter().map(one).collect::<Vec<_>>().join(" + ")
-    }
-    // KNOB-END
-
     /// Whether both launch the same kernels on the same grids.
     pub fn is_like(&self, other: &Recording) -> bool {
         let grid = |queued: &Queued| (queued.launch.kernel, queued.launch.blocks);

@@ -94,9 +94,6 @@ impl RawCall {
     ///
     /// Without a survey, a single product needs no table of jobs, and reads its tokens where they lie.
     fn needs_survey(&self) -> bool {
-        if super::knob(5, 0) == 1 {
-            return true;
-        } // KNOB
         let is_short = |kind| matches!(kind, FloatKind::Ieee(DType::F16) | FloatKind::UnsignedE4m3);
         let are_short = self.blocks.format().description().factors().all(|factor| is_short(factor.float.kind));
         !(are_short && self.call.op.x.dtype == DType::Bf16)
@@ -105,7 +102,7 @@ impl RawCall {
     /// The runs are whole strips, and about equal.
     fn run_rows(&self) -> usize {
         let strips = self.blocks.rows().div_ceil(STRIP as usize);
-        let runs = strips.div_ceil((((super::knob(4, 128) as usize) << 20) / self.packed_bytes(1)).max(1));
+        let runs = strips.div_ceil((PACKED_BYTES / self.packed_bytes(1)).max(1));
         strips.div_ceil(runs) * STRIP as usize
     }
 

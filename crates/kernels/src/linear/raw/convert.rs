@@ -1,4 +1,4 @@
-//! Whole weights into the form that a long product takes, at the speed of memory: tiles, or halves for cuBLASLt.
+//! Whole weights into the form that a long product takes, at the speed of memory: tiles, or halves.
 //!
 //! A block has some neighbouring chunks of one strip, so that it reads a raw row in long pieces. Each warp has a tile.
 
@@ -18,7 +18,7 @@ use cubecl::prelude::*;
 use kukri_formats::DType;
 use kukri_ops::{LookupOp, WeightView};
 
-const WARPS: u32 = 4;
+pub(super) const WARPS: u32 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Conversion {
@@ -27,8 +27,6 @@ pub struct Conversion {
     pub(super) alignment: Option<u32>,
     /// Without one, the result is packed.
     pub(super) half: Option<DType>,
-    pub(super) warps: u32, // KNOB
-    resident: u32,         // KNOB
 }
 
 arguments! {
@@ -37,7 +35,6 @@ arguments! {
         pub blocks: u32,
         /// Whether packing raises the reach.
         pub surveys: u32,
-        pub order: u32, // KNOB
     }
 }
 
@@ -62,12 +59,11 @@ pub fn expand(op: &LookupOp, address: u64, y: u64) -> Option<Launch> {
 impl Conversion {
     fn new(weight: &WeightView, address: u64, half: Option<DType>) -> Conversion {
         let alignment = weight.raw_offset().map(|_| alignment(weight, address));
-        let (warps, resident) = (super::knob(1, WARPS), super::knob(2, if half.is_some() { 16 } else { 32 })); // KNOB
-        Conversion { layout: Layout::new(weight.format()), alignment, half, warps, resident }
+        Conversion { layout: Layout::new(weight.format()), alignment, half }
     }
 
     fn stage(self) -> Stage {
-        Stage { layout: self.layout, strips: 1, chunks: self.warps }
+        Stage { layout: self.layout, strips: 1, chunks: WARPS }
     }
 
     /// Shared memory holds the raw rows, if there are any, and from here on the reaches or the halves.
@@ -76,18 +72,18 @@ impl Conversion {
     }
 
     fn launch(self, rows: Rows, surveys: bool) -> Launch {
-        let blocks = rows.matrices * rows.rows.div_ceil(STRIP) * rows.columns.div_ceil(self.warps * CHUNK);
-        let shared_bytes =
-            self.stage_bytes() + self.warps * self.half.map_or(tiles::SHARED_BYTES, |_| halves::SHARED_BYTES);
-        let arguments = Arguments { rows, blocks, surveys: surveys.into(), order: super::knob(3, 0) };
+        let blocks = rows.matrices * rows.rows.div_ceil(STRIP) * rows.columns.div_ceil(WARPS * CHUNK);
+        let shared_bytes = self.stage_bytes() + WARPS * self.half.map_or(tiles::SHARED_BYTES, |_| halves::SHARED_BYTES);
+        let arguments = Arguments { rows, blocks, surveys: surveys.into() };
         Launch::new(crate::Kernel::Raw(super::Kernel::Convert(self)), blocks.max(1), shared_bytes, &arguments)
     }
 
     pub(super) fn shape(self) -> Shape {
         let name = if self.half.is_some() { "kukri_halves" } else { "kukri_tiles" };
+        let usual = if self.half.is_some() { 16 } else { 32 };
         // Dense weights, and codes that come from a grid, need more registers.
-        let resident = if (1..=8).contains(&self.layout.code_words()) { self.resident } else { 8 } / self.warps;
-        Shape { buffers: 3, ..Shape::new(name, 32 * self.warps, resident) }
+        let resident = if (1..=8).contains(&self.layout.code_words()) { usual } else { 8 } / WARPS;
+        Shape { buffers: 3, ..Shape::new(name, 32 * WARPS, resident) }
     }
 
     pub(super) fn define(self, b: &mut KernelBuilder) {
@@ -113,18 +109,11 @@ pub struct Place {
 
 #[cube]
 impl Place {
-    pub fn new(arguments: &Arguments, #[comptime] kernel: Conversion) -> Place {
-        let (rows, warps) = (&arguments.rows, comptime![kernel.warps]);
-        let (strips, runs) = (rows.rows.div_ceil(STRIP), rows.chunks().div_ceil(warps));
-        let mut strip = CUBE_POS_X / runs;
-        let mut run = CUBE_POS_X % runs;
-        if arguments.order != 0 {
-            // KNOB
-            strip = CUBE_POS_X % (strips * rows.matrices);
-            run = runs - 1 - CUBE_POS_X / (strips * rows.matrices);
-        }
-        let corner = Corner { strip: strip % strips, chunk: run * warps };
-        Place { matrix: strip / strips, corner, chunk: run * warps + UNIT_POS / 32 }
+    pub fn new(arguments: &Arguments) -> Place {
+        let (strips, runs) = (arguments.rows.rows.div_ceil(STRIP), arguments.rows.chunks().div_ceil(WARPS));
+        let (strip, run) = (CUBE_POS_X / runs, CUBE_POS_X % runs);
+        let corner = Corner { strip: strip % strips, chunk: run * WARPS };
+        Place { matrix: strip / strips, corner, chunk: run * WARPS + UNIT_POS / 32 }
     }
 
     /// Waits for the previous kernel, and brings the block's raw rows to `shared`.

@@ -34,7 +34,7 @@ pub fn to_halves(
     #[comptime] kernel: Conversion,
 ) {
     let (rows, shared, layout) = (&arguments.rows, declare_shared(), comptime![kernel.layout]);
-    let place = Place::new(arguments, kernel);
+    let place = Place::new(arguments);
     let mut quarters = Sequence::<Array<f32>>::new();
     if comptime![kernel.alignment.is_some()] {
         let tile_rows = place.fetch(weights, rows, shared, kernel);

@@ -42,17 +42,3 @@ impl Kernel {
         }
     }
 }
-// KNOB
-#[unsafe(no_mangle)]
-pub static KUKRI_KNOBS: [std::sync::atomic::AtomicU32; 16] = [const { std::sync::atomic::AtomicU32::new(0) }; 16];
-pub fn trial(bit: u32) -> bool {
-    static BITS: std::sync::LazyLock<u32> =
-        std::sync::LazyLock::new(|| std::env::var("KUKRI_TRIAL").map_or(0, |it| it.parse().unwrap()));
-    *BITS & bit != 0
-}
-pub fn knob(index: usize, default: u32) -> u32 {
-    match KUKRI_KNOBS[index].load(std::sync::atomic::Ordering::Relaxed) {
-        0 => default,
-        set => set,
-    }
-}

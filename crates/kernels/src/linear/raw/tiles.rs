@@ -1,6 +1,6 @@
 //! Raw rows to tiles on CUDA, and the reach of their weights. A lane stores its words as a product will load them.
 
-use super::convert::{Arguments, Conversion, Place};
+use super::convert::{Arguments, Conversion, Place, WARPS};
 use crate::Target;
 use crate::linear::gain::reach_of;
 use crate::packed::decode::holder;
@@ -25,7 +25,7 @@ pub fn to_tiles(
 ) {
     let (rows, shared, layout) = (&arguments.rows, declare_shared(), comptime![kernel.layout]);
     if CUBE_POS_X < arguments.blocks {
-        let place = Place::new(arguments, kernel);
+        let place = Place::new(arguments);
         let tile_rows = place.fetch(file, rows, shared, kernel);
         let tile = address_of::<u32>(&*tiles) + place.tile(rows) as u64 * comptime![layout.tile_bytes() as u64];
         let mut own_reach = 0u32;
@@ -41,7 +41,7 @@ pub fn to_tiles(
             }
         }
         if arguments.surveys != 0 {
-            raise(reach, warp_max(own_reach), shared + comptime![kernel.stage_bytes()], comptime![kernel.warps]);
+            raise(reach, warp_max(own_reach), shared + comptime![kernel.stage_bytes()]);
         }
     }
 }
@@ -85,13 +85,13 @@ fn vector<N: Size>(words: &Sequence<u32>, #[comptime] first: usize, #[comptime] 
 
 /// Atomics on one word take turns, so a block sends only its news.
 #[cube]
-fn raise(reach: &mut [Atomic<u32>], of_tile: u32, words: u32, #[comptime] warps: u32) {
+fn raise(reach: &mut [Atomic<u32>], of_tile: u32, words: u32) {
     store_if::<u32, u32>(lane_index() == 0, words + UNIT_POS / 32 * SHARED_BYTES, of_tile, 4u32);
     sync_cube();
     if UNIT_POS < 2 {
         let mut news = 0u32;
         #[unroll]
-        for warp in 0..warps {
+        for warp in 0..WARPS {
             let word = load::<u32, u32>(words + warp * SHARED_BYTES, 4u32);
             news = max(news, select(UNIT_POS == 1 && word > 0, !word, word));
         }

@@ -19,6 +19,12 @@ fn counts(tile: Tile) -> (usize, usize) {
     ((tile.strips * STRIP / tile.piece()) as usize, (tile.tokens / tile.piece()) as usize)
 }
 
+/// The steps of a quarter whose tokens are asked for before its weights are decoded, which hides their way from memory.
+fn early_steps(tile: Tile) -> usize {
+    const MATRICES: usize = 8;
+    if tile.shares_tokens || tile.piece() < 16 { 0 } else { (MATRICES / counts(tile).1).min(4) }
+}
+
 #[cube]
 pub(super) fn multiply<C: Scalar, N: Size>(
     staged: &Staged<C, N>,
@@ -46,6 +52,11 @@ pub(super) fn multiply<C: Scalar, N: Size>(
         }
         #[unroll]
         for quarter in 0..4u32 {
+            let mut early = Sequence::<Sequence<Matrix<f16>>>::new();
+            #[unroll]
+            for step in 0..comptime![early_steps(tile) as u32] {
+                early.push(tokens_of::<C, N>(staged, &*room, 4 * chunk + quarter, 2 * step, work));
+            }
             sync_crew(tile);
             #[unroll]
             for strip in 0..factors.len() {
@@ -58,18 +69,16 @@ pub(super) fn multiply<C: Scalar, N: Size>(
             } else {
                 sync_crew(tile);
             }
+            #[unroll]
+            for step in 0..early.len() {
+                add_step::<C, N>(&sums, &early[step], &*room, own + comptime![2 * step as u32], tile);
+            }
             // Small matrices would make too long a program.
             #[unroll(comptime![side == 16])]
-            for step in 0..comptime![QUARTER / side as u32] {
-                add_step::<C, N>(
-                    &sums,
-                    staged,
-                    &*room,
-                    own,
-                    4 * chunk + quarter,
-                    step * comptime![side as u32 / 8],
-                    work,
-                );
+            for step in comptime![early_steps(tile) as u32]..comptime![QUARTER / side as u32] {
+                let cell = step * comptime![side as u32 / 8];
+                let tokens = tokens_of::<C, N>(staged, &*room, 4 * chunk + quarter, cell, work);
+                add_step::<C, N>(&sums, &tokens, &*room, own + cell, tile);
             }
         }
     }
@@ -116,36 +125,50 @@ fn store_strip<C: Scalar, N: Size>(
 
 /// One side's worth of K, from a `cell` of the quarter on.
 #[cube]
-fn add_step<C: Scalar, N: Size>(
-    sums: &Sequence<Matrix<f32>>,
+fn tokens_of<C: Scalar, N: Size>(
     staged: &Staged<C, N>,
     room: &Room<C, N>,
-    own: u32,
     quarter: u32,
     cell: u32,
     work: &Work,
-) {
+) -> Sequence<Matrix<f16>> {
     let (tile, side, pitch) = comptime![(work.tile, work.tile.piece(), work.tile.pitch())];
-    let (bands, pieces) = comptime![counts(tile)];
-    let mut weights = Sequence::<Matrix<f16>>::new();
+    let mut pieces = Sequence::<Matrix<f16>>::new();
     #[unroll]
-    for band in 0..bands {
-        let first = own + cell + comptime![band as u32 * side * pitch];
-        weights.push(load_matrix::<C, N>(&room.weights, first, pitch, MatrixIdent::B, false, side));
-    }
-    #[unroll]
-    for piece in 0..pieces {
+    for piece in 0..comptime![counts(tile).1] {
         let token = comptime![piece as u32 * side];
-        let tokens = if comptime![tile.shares_tokens] {
+        pieces.push(if comptime![tile.shares_tokens] {
             load_matrix::<C, N>(&room.tokens, cell + comptime![token * pitch], pitch, MatrixIdent::A, true, side)
         } else {
             let first = staged.at(quarter, token, cell, work) as u32;
             load_matrix::<C, N>(&staged.runs, first, 2u32, MatrixIdent::A, true, side)
-        };
+        });
+    }
+    pieces
+}
+
+/// Those tokens meet the crew's weights from their `first` cell on.
+#[cube]
+fn add_step<C: Scalar, N: Size>(
+    sums: &Sequence<Matrix<f32>>,
+    tokens: &Sequence<Matrix<f16>>,
+    room: &Room<C, N>,
+    first: u32,
+    #[comptime] tile: Tile,
+) {
+    let (side, pitch, bands) = comptime![(tile.piece(), tile.pitch(), counts(tile).0)];
+    let mut weights = Sequence::<Matrix<f16>>::new();
+    #[unroll]
+    for band in 0..bands {
+        let first = first + comptime![band as u32 * side * pitch];
+        weights.push(load_matrix::<C, N>(&room.weights, first, pitch, MatrixIdent::B, false, side));
+    }
+    #[unroll]
+    for piece in 0..tokens.len() {
         #[unroll]
         for band in 0..bands {
             let sum = &sums[comptime![piece * bands + band]];
-            cmma::execute(&tokens, &weights[band], sum, sum);
+            cmma::execute(&tokens[piece], &weights[band], sum, sum);
         }
     }
 }

@@ -13,7 +13,7 @@ const LANE_TOKENS: u32 = 16;
 const SHORT_TOKENS: u32 = 32;
 /// A thread's sums, and its words of weights, beyond which it would spill.
 const MOST_SUMS: u32 = 128;
-const MOST_WORDS: u32 = 72;
+const MOST_WORDS: u32 = 112;
 const MOST_THREADS: u32 = 256;
 const LEAST_THREADS: u32 = 128;
 
@@ -89,6 +89,11 @@ impl Tile {
         self.arithmetic == Arithmetic::Halves
     }
 
+    /// Whether a lane has the registers for all of the next tile beside the present one.
+    pub(super) fn holds_two(self) -> bool {
+        self.tokens <= SHORT_TOKENS
+    }
+
     /// The type that the tokens are staged as.
     pub(super) fn staged(self) -> DType {
         if self.side().is_some() || self.is_inline() { DType::F16 } else { DType::F32 }
@@ -141,9 +146,10 @@ impl Problem<'_> {
         let chunks = self.k.div_ceil(CHUNK as usize) as u32;
         let jobs = self.matrices * self.tokens.div_ceil(tile.tokens as usize);
         let crews = jobs * self.rows.div_ceil((tile.strips * STRIP) as usize);
-        // A crew with more tokens has more work to hide its waiting behind.
-        let busy = (knobs.get(Knob::BusyCrews) / tile.tokens.div_ceil(LANE_TOKENS)) as usize;
-        let wanted = busy.div_ceil(crews).next_power_of_two().min((MOST_THREADS / tile.width) as usize) as u32;
+        // A crew with more tokens has more work to hide its waiting behind, above all if it shares them.
+        let (busy, ease) = (knobs.get(Knob::BusyCrews) as usize, tile.tokens.div_ceil(LANE_TOKENS) as usize);
+        let wanted = if crews >= busy / ease { 1 } else { (busy / ease.min(2)).div_ceil(crews) };
+        let wanted = wanted.next_power_of_two().min((MOST_THREADS / tile.width) as usize) as u32;
         let is_long = self.tokens > if tile.side().is_some() { SHORT_TOKENS } else { LANE_TOKENS } as usize;
 
         tile.slices = wanted.min(1 << chunks.max(1).ilog2());
@@ -158,7 +164,9 @@ impl Problem<'_> {
             if tile.slices == 1 || (is_even && tile.shared_bytes() <= gpu.shared_bytes) {
                 return tile;
             }
-            tile.slices /= 2;
+            // Of the counts whose longest slice is as long, the least. Lanes add up across a power of two.
+            let fewer = chunks.div_ceil(chunks.div_ceil(tile.slices - 1));
+            tile.slices = if tile.side().is_some() { fewer } else { tile.slices / 2 };
         }
     }
 
@@ -183,6 +191,7 @@ impl Problem<'_> {
             }
         };
         let words = self.layouts.iter().map(|&layout| held_words(layout)).fold(1, u32::max);
+        let words = if tokens <= SHORT_TOKENS { 2 * words } else { words };
         let team_strips = (MOST_WORDS / words).min(MOST_SUMS * TEAM / STRIP / tokens).min(rows / STRIP * TEAM / width);
         Tile {
             arithmetic,

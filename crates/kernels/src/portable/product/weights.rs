@@ -1,5 +1,7 @@
-//! A team's way through its tiles. Each word is replaced by that of the next tile as soon as it has been decoded, so
-//! a whole tile is always on its way.
+//! A team's way through its tiles. The next one is always on its way.
+//!
+//! NVIDIA's driver moves a lone load to just before its use, as if it came from the cache. It leaves a whole tile's where
+//! they are, behind their branch, so that is how they are asked for wherever there are registers for two tiles.
 
 use super::kernel::Work;
 use super::plan::{Arithmetic, TEAM, held_words};
@@ -33,6 +35,11 @@ fn header_words(layout: Layout) -> usize {
     layout.header_streams().iter().map(|stream| stream.words() as usize).sum()
 }
 
+/// The offset and the bytes of each load of some streams.
+fn loads_of(streams: &[Stream]) -> Vec<(Stream, u32, u32)> {
+    streams.iter().flat_map(|&it| it.loads().into_iter().map(move |(offset, bytes)| (it, offset, bytes))).collect()
+}
+
 #[cube]
 impl Packed {
     /// The weights are decoded 2 to this power too large.
@@ -47,7 +54,7 @@ impl Packed {
         }
     }
 
-    /// Appends a lane's share of the stream that starts at byte `start`.
+    /// Appends the words with a lane's share of the stream that starts at byte `start`. They are yet to be [`aligned`].
     fn load(&self, words: &mut Sequence<u32>, start: u32, #[comptime] stream: Stream) {
         #[unroll]
         for load in 0..comptime![stream.loads().len()] {
@@ -62,7 +69,7 @@ impl Packed {
             } else {
                 #[unroll]
                 for word in 0..comptime![bytes.div_ceil(4) as usize] {
-                    words.push(self.words[((start + own) / 4) as usize + word] >> (own % 4 * 8));
+                    words.push(self.words[((start + own) / 4) as usize + word]);
                 }
             }
         }
@@ -85,11 +92,30 @@ impl Packed {
     }
 }
 
+/// Shifts the shares that are less than a word into place. Done at the load, that would wait for it.
+#[cube]
+fn aligned(words: &Sequence<u32>, #[comptime] loads: Vec<(Stream, u32, u32)>) -> Sequence<u32> {
+    let mut shifted = Sequence::<u32>::new();
+    #[unroll]
+    for load in 0..comptime![loads.len()] {
+        let (stream, offset, bytes) = comptime![loads[load]];
+        let shift = (holder(UNIT_POS % TEAM, stream) * bytes + offset) % 4 * 8;
+        #[unroll]
+        for _ in 0..comptime![bytes.div_ceil(4)] {
+            let word = words[shifted.len()];
+            shifted.push(if comptime![bytes % 4 == 0] { word } else { word >> shift });
+        }
+    }
+    shifted
+}
+
 /// One strip's words.
 #[derive(CubeType)]
 pub(super) struct Held {
     header: Array<u32>,
     codes: Array<u32>,
+    /// The present tile's codes, where [`Tile::holds_two`](super::Tile::holds_two) and the others are the next one's.
+    present: Array<u32>,
     gain: f32,
     #[cube(comptime)]
     strip: u32,
@@ -105,17 +131,12 @@ pub(super) fn hold(packed: &Packed, work: &Work) -> Sequence<Held> {
         let mut held = Held {
             header: Array::<u32>::new(comptime![header_words(layout).max(1)]),
             codes: Array::<u32>::new(comptime![(4 * layout.code_words() as usize).max(1)]),
+            present: Array::<u32>::new(comptime![(4 * layout.code_words() as usize).max(1)]),
             gain: power_of_two(gain_exponent(packed.reach[0usize])),
             strip,
             decoder: comptime![Decoder::portable(layout, work.target)],
         };
-        let tile = work.tile_at(work.slice, strip);
-        put(&mut held.header, 0usize, &packed.header(tile, layout));
-        #[unroll]
-        for quarter in 0..comptime![if held_words(layout) > 0 { 4 } else { 0u32 }] {
-            let first = comptime![(quarter * layout.code_words()) as usize];
-            put(&mut held.codes, first, &packed.codes(tile, quarter, layout));
-        }
+        held.fetch(packed, work.slice, work, true);
         strips.push(held);
     }
     strips
@@ -123,16 +144,28 @@ pub(super) fn hold(packed: &Packed, work: &Work) -> Sequence<Held> {
 
 #[cube]
 impl Held {
+    fn fetch(&mut self, packed: &Packed, chunk: u32, work: &Work, #[comptime] with_codes: bool) {
+        let (layout, tile) = (comptime![self.decoder.layout], work.tile_at(chunk, comptime![self.strip]));
+        put(&mut self.header, 0usize, &packed.header(tile, layout));
+        #[unroll]
+        for quarter in 0..comptime![if with_codes && held_words(layout) > 0 { 4 } else { 0u32 }] {
+            let first = comptime![(quarter * layout.code_words()) as usize];
+            put(&mut self.codes, first, &packed.codes(tile, quarter, layout));
+        }
+    }
+
     /// Starts on a chunk.
     pub fn factors(&mut self, packed: &Packed, chunk: u32, work: &Work) -> Factors {
         let (decoder, next) = (comptime![self.decoder], chunk + comptime![work.tile.slices]);
-        let header = take(&self.header, 0usize, comptime![header_words(decoder.layout)]);
-        let factors = factors_of(header, 0u32, self.gain, decoder);
-        if next < work.chunks {
-            let words = packed.header(work.tile_at(next, comptime![self.strip]), comptime![decoder.layout]);
-            put(&mut self.header, 0usize, &words);
+        let (layout, holds_two) = comptime![(decoder.layout, work.tile.holds_two())];
+        let header = take(&self.header, 0usize, comptime![header_words(layout)]);
+        if comptime![holds_two && held_words(layout) > 0] {
+            put(&mut self.present, 0usize, &take(&self.codes, 0usize, comptime![4 * layout.code_words() as usize]));
         }
-        factors
+        if next < work.chunks {
+            self.fetch(packed, next, work, holds_two);
+        }
+        factors_of(aligned(&header, comptime![loads_of(&layout.header_streams())]), 0u32, self.gain, decoder)
     }
 
     /// The lane's 32 weights of a quarter, in pairs that are of its two rows by turns.
@@ -146,19 +179,25 @@ impl Held {
     ) -> Sequence<u32> {
         let (decoder, layout, strip) = comptime![(self.decoder, self.decoder.layout, self.strip)];
         let (count, is_held) = comptime![(layout.code_words() as usize, held_words(layout) > 0)];
+        let (first, holds_two) = comptime![(quarter as usize * count, work.tile.holds_two())];
         let codes = if comptime![layout.grid().is_some()] {
             grid_entries(&factors.header, &packed.codebook, quarter, layout)
-        } else if comptime![is_held] {
-            take(&self.codes, comptime![quarter as usize * count], count)
         } else {
-            packed.codes(work.tile_at(chunk, strip), quarter, layout)
+            let words = if comptime![!is_held] {
+                packed.codes(work.tile_at(chunk, strip), quarter, layout)
+            } else if comptime![holds_two] {
+                take(&self.present, first, count)
+            } else {
+                take(&self.codes, first, count)
+            };
+            aligned(&words, comptime![loads_of(&[layout.code_stream()])])
         };
         let fragments = decode(&with_factors(codes, factors, quarter, decoder), decoder);
-        if comptime![is_held && count > 0] {
+        if comptime![is_held && !holds_two && count > 0] {
             let next = chunk + comptime![work.tile.slices];
             if next < work.chunks {
                 let words = packed.codes(work.tile_at(next, strip), quarter, layout);
-                put(&mut self.codes, comptime![quarter as usize * count], &words);
+                put(&mut self.codes, first, &words);
             }
         }
         let mut pairs = Sequence::<u32>::new();
