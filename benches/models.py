@@ -27,6 +27,8 @@ MODELS = {
 REPETITIONS = {"decode": 2, "prompt": 3, "verify": 15}
 PROMPT = "The capital of France is"
 COLD_START_SECONDS = 15
+# Of 16 tokens, beside one.
+DRAFT_COST_GOAL = 1.15
 # Two medians that are closer than this count as equal.
 NOISE = 1.03
 
@@ -209,7 +211,11 @@ def speed_line(row: Row, theirs: Times, ours: Times) -> list[str]:
 def speed_lines(sides: Sides, rows: Sequence[Row]) -> Iterator[list[str]]:
     tests = [row.test for row in rows]
     theirs, ours = sides.llama_times(tests), sides.kukri_times(tests)
-    return (speed_line(row, theirs, ours) for row in rows)
+    yield from (speed_line(row, theirs, ours) for row in rows)
+    one, draft = (verify(sides.model, tokens).test for tokens in (1, 16))
+    if sides.model == "8b" and {one, draft} <= ours.keys():
+        name = "8b: one token's time over that of 16"
+        yield line(name, ["-", "-"], ours[one] / ours[draft], None, 1 / DRAFT_COST_GOAL)
 
 
 def memory_lines(sides: Sides) -> Iterator[list[str]]:

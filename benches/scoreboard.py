@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from models import HERE, choices, model_file, output
+from chart import draw
+from models import HERE, choices, output
 from sides import log
 from tables import table
 
@@ -36,6 +37,7 @@ PARTS = {
     "python": Part("from_python.py", ("kukri",)),
     "vulkan": Part("vulkan.py"),
     "cpu": Part("cpu.py --rows decode,verify,prompt,deep"),
+    "cpu products": Part("cpu.py --rows products"),
     "kernels": Part("compare.py", ("kukri", "folder"), is_summarized=True),
 }
 
@@ -54,13 +56,6 @@ def measure(part: Part, args: argparse.Namespace) -> str:
     flags = [f"--{flag}={getattr(args, flag)}" for flag in part.flags]
     report = output([sys.executable, str(HERE / script), *arguments, *flags])
     return "\n\n".join(tables_with_goals(report)) if part.is_summarized else report.strip()
-
-
-def draw_chart(args: argparse.Namespace) -> None:
-    counts = ",".join(str(1 << power) for power in range(9))
-    with model_file(args.kukri, "llama-3.1-8b", "q4_k_m", args.files) as file:
-        flags = ["-m", file, "-d", 1024, "-nv", counts, "--plot", args.page.with_name(CHART)]
-        output(list(map(str, [args.kukri, "verify-bench", *flags])))
 
 
 def number(cell: str) -> float | None:
@@ -88,7 +83,7 @@ def ranking(page: str) -> str:
 
 
 def parse_args(scratch: Path) -> argparse.Namespace:
-    parser, names = argparse.ArgumentParser(description=__doc__), [*PARTS, "chart"]
+    parser, names = argparse.ArgumentParser(description=__doc__), list(PARTS)
     add, release = parser.add_argument, HERE.parent / "target/release"
     add("--parts", type=choices(names), default=names, help=",".join(names))
     add("--list", dest="parts", action="store_const", const=[], help="time nothing")
@@ -99,13 +94,13 @@ def parse_args(scratch: Path) -> argparse.Namespace:
     add("--files", type=Path, default=scratch, help="a folder that keeps the models")
     args = parser.parse_args()
     page = args.page.read_text()
-    if missing := [name for name in args.parts if name in PARTS and not block(name).search(page)]:
+    if missing := [name for name in args.parts if not block(name).search(page)]:
         parser.error(f"{args.page} has no <!-- {missing[0]} --> and <!-- end --> around a table")
     return args
 
 
 def rewrite(page: Path, name: str, text: str) -> None:
-    page.write_text(block(name).sub(lambda _: f"\n{text}\n\n", page.read_text()))
+    page.write_text(block(name).sub(lambda _: f"\n{text}\n\n", page.read_text(), count=1))
 
 
 def main() -> None:
@@ -114,14 +109,13 @@ def main() -> None:
         args = parse_args(Path(scratch))
         for name in args.parts:
             try:
-                if name in PARTS:
-                    rewrite(args.page, name, measure(PARTS[name], args))
-                else:
-                    draw_chart(args)
+                rewrite(args.page, name, measure(PARTS[name], args))
             except (subprocess.CalledProcessError, OSError) as error:
                 log(f"{name} failed: {error}")
                 failed = True
-    print(ranking(args.page.read_text()))
+    page = args.page.read_text()
+    draw(block("models").findall(page)[0], args.page.with_name(CHART))
+    print(ranking(page))
     sys.exit(failed)
 
 
