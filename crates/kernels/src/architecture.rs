@@ -27,6 +27,11 @@ impl Architecture {
         self.major >= 9
     }
 
+    /// Blackwell's assembler spills in the largest tiles that fit the registers of earlier cards.
+    pub fn spills_sooner(self) -> bool {
+        self.major > 9
+    }
+
     /// GeForce cards multiply int8 four times as fast as halves with f32 sums.
     pub fn prefers_int8(self) -> bool {
         matches!((self.major, self.minor), (8, 6 | 9) | (12, _))

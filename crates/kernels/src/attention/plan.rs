@@ -165,8 +165,7 @@ impl Problem {
     fn prompt_tiles(&self, gpu: &Gpu) -> Vec<WarpTile> {
         let is_long =
             u64::from(self.caches) * u64::from(self.group * self.queries) >= 512 * u64::from(gpu.multiprocessors);
-        // Blackwell's assembler finds no registers for them beside a mask.
-        let spills = gpu.architecture.major > 9 && self.variant.mask.is_some();
+        let spills = gpu.architecture.spills_sooner() && (self.variant.mask.is_some() || self.variant.v.size > 64);
         let paired = (is_long && !spills && !gpu.architecture.prefers_int8()).then_some((8, 2, 1));
         let shapes = paired.into_iter().chain([(8, 1, 1), (4, 1, 2), (2, 1, 4), (1, 1, 4)]);
         let tiles = shapes.flat_map(|(row_warps, strips, value_warps)| {

@@ -1,6 +1,6 @@
 //! The kernels that the planner picks on each architecture other than Hopper.
 //!
-//! Every card gets the commonest products. All else is dealt among the cards, since a kernel takes a second or two.
+//! Every card gets every family of kernels. The rarer formats are dealt among them, since a kernel takes a second or two.
 
 use crate::common::{INT4, TUNED, name, plain, with_epilogue};
 use kukri::DType::{Bf16, F16, F32};
@@ -33,12 +33,11 @@ pub fn uses() -> Vec<(Architecture, String, Vec<Kernel>)> {
     };
 
     let mut uses: Vec<_> = calls.into_iter().map(planned).collect();
-    for (index, gpu) in CARDS.iter().enumerate() {
+    for gpu in &CARDS {
         let others = crate::blocks::uses(gpu).into_iter().chain(crate::quantize::uses().into_iter().step_by(5));
         let others = others.chain(crate::attention::uses(gpu)).chain(crate::fused::uses(gpu, &[1, 100]));
         let ceilings = ("ceiling".to_owned(), vec![Kernel::ReadCeiling, Kernel::MultiplyCeiling]);
-        let own = others.skip(index).step_by(CARDS.len()).chain([ceilings]);
-        uses.extend(own.map(|(name, kernels)| (gpu.architecture, name, kernels)));
+        uses.extend(others.chain([ceilings]).map(|(name, kernels)| (gpu.architecture, name, kernels)));
     }
     uses
 }

@@ -26,6 +26,9 @@ impl Work {
         let shared_bytes = if gpu.architecture.has_wgmma() { SHARED_BYTES } else { gpu.shared_bytes };
         let mut plans = Vec::new();
         for tile in self.tiles(self.quantizes(gpu)) {
+            if gpu.architecture.spills_sooner() && tile.pieces == 16 && tile.teams > 1 {
+                continue;
+            }
             let shape = tile.shape(self.problem.decoder());
             for resident in (1..=2).filter(|resident| resident * shape.threads * shape.registers <= 1 << 16) {
                 let room = (shared_bytes / resident).min(SHARED_BYTES) - Gpu::RESERVED_BYTES;
