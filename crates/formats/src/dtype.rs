@@ -6,12 +6,16 @@ use std::fmt;
 /// A floating-point element type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DType {
+    /// IEEE 754's binary16.
     F16,
+    /// The top half of an f32.
     Bf16,
+    /// IEEE 754's binary32.
     F32,
 }
 
 impl DType {
+    /// Every type.
     pub const ALL: [DType; 3] = [DType::F16, DType::Bf16, DType::F32];
 
     /// Bytes in one element.

@@ -3,11 +3,13 @@
 use crate::{DType, Format};
 use std::path::PathBuf;
 
+/// With this crate's [`Error`] by default.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Each message is one line that names the cause and the cure. Text from a file is quoted and escaped.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
+#[allow(missing_docs)]
 pub enum Error {
     #[error(
         "{format} needs rows of a positive multiple of {block} values, not {columns}: use a smaller group or another format, or pad the rows"
@@ -56,6 +58,7 @@ pub enum Error {
 /// Why a file or folder is no usable checkpoint.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
+#[allow(missing_docs)]
 pub enum FileProblem {
     #[error("{0}: check the path and its permissions")]
     Unreadable(std::io::Error),
@@ -94,6 +97,7 @@ pub enum FileProblem {
 /// Why a quantized layer of a safetensors checkpoint cannot be read.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[non_exhaustive]
+#[allow(missing_docs)]
 pub enum LayerProblem {
     #[error(
         "uses {0}, which Kukri does not read: use a GGUF, GPTQ, AWQ gemm, pack-quantized or MLX affine copy of the model"

@@ -39,6 +39,7 @@ impl Format {
 }
 
 impl<'a> Matrix<'a> {
+    /// Wraps rows that are already in the format. Fails unless `bytes` has exactly their length.
     pub fn new(format: Format, rows: usize, columns: usize, bytes: impl Into<Cow<'a, [u8]>>) -> Result<Self> {
         let (bytes, row_bytes) = (bytes.into(), format.row_bytes(columns)?);
         let (expected, actual) = (rows as u128 * row_bytes as u128, bytes.len());
@@ -119,6 +120,7 @@ impl<'a> Matrix<'a> {
         Matrix { bytes: self.bytes.into_owned().into(), order: self.order, ..self }
     }
 
+    /// How the bytes encode the weights.
     pub fn format(&self) -> Format {
         self.format
     }
@@ -133,10 +135,12 @@ impl<'a> Matrix<'a> {
         self.columns
     }
 
+    /// With the row's header, if the format has one.
     pub fn row_bytes(&self) -> usize {
         self.row_bytes
     }
 
+    /// The rows, one after another.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }

@@ -1,6 +1,9 @@
 //! Kukri's GPU kernels, written in CubeCL, and the planners that choose them.
 //!
-//! Nothing here touches a device: a plan goes in, and source text and launch arguments come out.
+//! Nothing here touches a device: a plan goes in, and source text and launch arguments come out. Its items are
+//! public for Kukri's other crates, and change with any release.
+
+#![allow(missing_docs)]
 
 mod architecture;
 mod arguments;

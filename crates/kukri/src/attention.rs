@@ -17,7 +17,9 @@ pub fn attention<'a>(q: &Tensor, k: impl Into<Cache<'a>>, v: impl Into<Cache<'a>
 /// Keys or values: a tensor, or quantized blocks.
 #[derive(Clone, Copy, Debug)]
 pub enum Cache<'a> {
+    /// Floats of any type.
     Dense(&'a Tensor),
+    /// Rows of a format that a cache can have.
     Quantized(&'a Blocks),
 }
 
@@ -71,6 +73,7 @@ pub struct Attention<'a> {
 }
 
 impl<'a> Attention<'a> {
+    /// On these keys and values, with no mask, and one over the root of the head size as its scale.
     pub fn new(k: impl Into<Cache<'a>>, v: impl Into<Cache<'a>>) -> Self {
         let (mask, sinks, key_lengths, query_lengths, output_dtype, options) = Default::default();
         Attention { k: k.into(), v: v.into(), mask, sinks, key_lengths, query_lengths, output_dtype, options }
@@ -100,6 +103,7 @@ impl<'a> Attention<'a> {
         self
     }
 
+    /// Adds a bias that grows with a key's distance.
     pub fn alibi(mut self, alibi: Alibi) -> Self {
         self.options.alibi = Some(alibi);
         self

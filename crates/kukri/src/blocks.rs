@@ -30,6 +30,7 @@ impl Blocks {
         Ok(Blocks(Weight { device: device.clone(), storage, view, order: None }))
     }
 
+    /// In values, not bytes.
     pub fn shape(&self) -> Vec<usize> {
         self.0.view.shape()
     }

@@ -8,9 +8,13 @@ use std::{fmt, ops::Range, str::FromStr, sync::Arc, time::Duration};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DeviceId {
+    /// All the host's cores.
     Cpu,
+    /// By the driver's number.
     Cuda(usize),
+    /// The system's default GPU.
     Metal,
+    /// Discrete GPUs are numbered first, and a software rasterizer last.
     Vulkan(usize),
 }
 
@@ -18,12 +22,15 @@ pub enum DeviceId {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DeviceInfo {
+    /// What opens it.
     pub id: DeviceId,
+    /// As its driver or its maker gives it.
     pub name: String,
     /// CUDA's major and minor version of the architecture.
     pub compute_capability: Option<(u32, u32)>,
     /// Multiprocessors on CUDA, threads on the CPU. Metal and Vulkan do not say, and have zero.
     pub processors: usize,
+    /// In all, not only what is free.
     pub memory_bytes: u64,
     /// The last-level cache, which a benchmark's weights must overflow to be cold.
     pub cache_bytes: u64,
@@ -62,6 +69,7 @@ impl Device {
         cpu::avx2().map(Device)
     }
 
+    /// Opens the GPU that the driver numbers so.
     pub fn cuda(index: usize) -> Result<Device> {
         cuda::open(index)
     }
@@ -104,10 +112,12 @@ impl Device {
         Ok(Device::gpus()?.first().copied().unwrap_or(DeviceId::Cpu))
     }
 
+    /// What would open it again.
     pub fn id(&self) -> DeviceId {
         self.0.id()
     }
 
+    /// Its name, sizes and kernels.
     pub fn info(&self) -> Result<DeviceInfo> {
         self.0.info()
     }

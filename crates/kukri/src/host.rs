@@ -9,6 +9,7 @@ use std::fmt;
 pub struct HostBuffer(Option<HostMemory>);
 
 impl HostBuffer {
+    /// An empty one.
     pub fn new() -> HostBuffer {
         HostBuffer::default()
     }

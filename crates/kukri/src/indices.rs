@@ -17,10 +17,12 @@ impl Indices {
         Tensor::from_bytes(device, bytemuck::cast_slice(ids), shape, Indices::CARRIER).map(Indices)
     }
 
+    /// Where its values are.
     pub fn device(&self) -> &Device {
         self.0.device()
     }
 
+    /// The outermost axis comes first.
     pub fn shape(&self) -> &[usize] {
         self.0.shape()
     }

@@ -32,6 +32,7 @@ pub struct Linear<'a> {
 }
 
 impl<'a> Linear<'a> {
+    /// A plain product with that weight.
     pub fn new(weight: &'a Weight) -> Self {
         Linear { weight, ids: None, bias: None, residual: None, output_dtype: None, options: LinearOptions::default() }
     }
@@ -48,6 +49,7 @@ impl<'a> Linear<'a> {
         Linear { bias: Some(bias), ..self }
     }
 
+    /// Applied after the bias, and before the residual.
     pub fn activation(self, activation: Activation) -> Self {
         Linear { options: LinearOptions { activation: Some(activation), ..self.options }, ..self }
     }
@@ -57,6 +59,7 @@ impl<'a> Linear<'a> {
         Linear { residual: Some(residual), ..self }
     }
 
+    /// [`Precision::Fast`] unless given.
     pub fn precision(self, precision: Precision) -> Self {
         Linear { options: LinearOptions { precision, ..self.options }, ..self }
     }

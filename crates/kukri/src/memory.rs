@@ -23,14 +23,17 @@ impl Memory {
         Ok(Memory { device: device.clone(), storage: device.allocate(len)?.part(0..len) })
     }
 
+    /// Where it is.
     pub fn device(&self) -> &Device {
         &self.device
     }
 
+    /// In bytes.
     pub fn len(&self) -> usize {
         self.storage.reach().len()
     }
 
+    /// Whether it has no bytes.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }

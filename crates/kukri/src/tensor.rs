@@ -35,6 +35,7 @@ impl Tensor {
         Tensor::from_bytes(device, &bytes, shape, dtype)
     }
 
+    /// A new contiguous tensor.
     pub fn zeros(device: &Device, shape: &[usize], dtype: DType) -> Result<Tensor> {
         let tensor = Tensor::unwritten(device, shape, dtype)?;
         device.submit(Op::Clear, &[], &tensor.storage)?;
@@ -47,14 +48,17 @@ impl Tensor {
         Ok(Tensor { device: device.clone(), storage: device.allocate(view.byte_span().len())?, view })
     }
 
+    /// Where its values are.
     pub fn device(&self) -> &Device {
         &self.device
     }
 
+    /// Of its values.
     pub fn dtype(&self) -> DType {
         self.view.dtype()
     }
 
+    /// The outermost axis comes first.
     pub fn shape(&self) -> &[usize] {
         self.view.shape()
     }

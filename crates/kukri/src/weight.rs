@@ -36,10 +36,12 @@ impl Weight {
         })
     }
 
+    /// Where it is, and where its products run.
     pub fn device(&self) -> &Device {
         &self.device
     }
 
+    /// That of the matrix that it was made from.
     pub fn format(&self) -> Format {
         self.view.format()
     }

@@ -2,11 +2,13 @@
 
 use kukri::DeviceId;
 
+/// With this crate's [`Error`] by default.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Each message is one line that names the cause and the cure. Text from a file is quoted and escaped.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
+#[allow(missing_docs)]
 pub enum Error {
     #[error(transparent)]
     Device(#[from] kukri::Error),

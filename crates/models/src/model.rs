@@ -16,6 +16,7 @@ pub struct Options {
     pub quantize: Option<Mix>,
     /// The types of the cache: two of [`crate::CACHE_FORMATS`].
     pub keys: Format,
+    /// See `keys`.
     pub values: Format,
     /// Without it, attention is two products and a softmax.
     pub flash_attention: bool,
@@ -113,10 +114,12 @@ impl Model {
         })
     }
 
+    /// Its shapes and settings.
     pub fn config(&self) -> &Config {
         &self.config
     }
 
+    /// Where its weights are, and its sessions run.
     pub fn device(&self) -> &Device {
         &self.device
     }

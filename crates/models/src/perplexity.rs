@@ -15,12 +15,14 @@ pub struct PerplexityText {
 /// Sums over the tokens that were predicted.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Perplexity {
+    /// How many were predicted.
     pub tokens: usize,
     surprise: f64,
     squared_surprise: f64,
 }
 
 impl PerplexityText {
+    /// Cuts the text into windows of `context` tokens. Fails if it fills none.
     pub fn new(tokenizer: &Tokenizer, text: &str, context: usize) -> Result<PerplexityText> {
         let mut tokens = tokenizer.encode_prose(text)?;
         if context < 4 || tokens.len() < context {
@@ -35,6 +37,7 @@ impl PerplexityText {
         Ok(PerplexityText { tokens, context })
     }
 
+    /// Tokens that are left over belong to none.
     pub fn windows(&self) -> impl ExactSizeIterator<Item = &[u32]> {
         self.tokens.chunks_exact(self.context)
     }
@@ -58,6 +61,7 @@ impl Perplexity {
         Ok(())
     }
 
+    /// The exponential of the mean surprise.
     pub fn value(&self) -> f64 {
         (self.surprise / self.tokens as f64).exp()
     }

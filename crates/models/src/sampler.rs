@@ -11,6 +11,7 @@ pub struct Sampler {
 }
 
 impl Sampler {
+    /// Fails if the temperature is negative or not finite.
     pub fn new(temperature: f32, seed: u64) -> Result<Sampler> {
         if !(0.0..f32::INFINITY).contains(&temperature) {
             return Err(Error::Request(format!("the temperature is {temperature}: use 0 or a positive number")));

@@ -48,6 +48,7 @@ impl<'a> Session<'a> {
         self.length
     }
 
+    /// The most tokens that it can hold.
     pub fn context(&self) -> usize {
         self.context
     }

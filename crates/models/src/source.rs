@@ -31,6 +31,7 @@ impl Source {
         Source::new(Checkpoint::open(path)?)
     }
 
+    /// Checks that the checkpoint has every tensor of its model, and reads none.
     pub fn new(checkpoint: Checkpoint) -> Result<Source> {
         let source = Source { config: Config::of(&checkpoint)?, checkpoint };
         let entries = source.entries(None)?;
@@ -44,10 +45,12 @@ impl Source {
         Ok(source)
     }
 
+    /// The model's shapes and settings.
     pub fn config(&self) -> &Config {
         &self.config
     }
 
+    /// Builds the model's tokenizer, which takes a moment.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         Tokenizer::of(&self.checkpoint)
     }

@@ -14,6 +14,7 @@ pub enum Alibi {
 }
 
 impl Alibi {
+    /// What multiplies the distance in this one of `heads`.
     pub fn slope(self, head: usize, heads: usize) -> f64 {
         // The heads past a power of two take the slopes that twice as many would add.
         let whole = 1 << heads.ilog2();
@@ -39,6 +40,7 @@ pub struct AttentionOptions {
     pub window: Option<usize>,
     /// Turns each scaled score `s` into `cap · tanh(s / cap)`, before any bias.
     pub soft_cap: Option<f32>,
+    /// A bias that grows with a key's distance.
     pub alibi: Option<Alibi>,
     /// About how many keys the lengths on the device will say. It guides the planner, and changes no result.
     pub likely_keys: usize,
@@ -68,6 +70,7 @@ pub struct AttentionViews<'a> {
 /// An operand with a row for each entry of the batch, head and query or key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rows {
+    /// Dense, or a quantized cache's.
     pub format: Format,
     /// In bytes, as the strides are.
     pub offset: usize,
@@ -82,6 +85,7 @@ pub struct Rows {
 /// Consecutive heads share a KV head, and consecutive entries of the batch may share a cache. The rows of `k`, `v`
 /// and the mask have no gaps. A query that sees no key, or lies past its entry's length, gets zeros.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
 pub struct AttentionOp {
     pub batch: usize,
     pub kv_batch: usize,
@@ -152,10 +156,12 @@ impl AttentionOp {
         (40..=256).step_by(8).chain([512]).map(|size| (size, size)).chain([(192, 128), (576, 512)])
     }
 
+    /// That of `q`, with the values' head size.
     pub fn output_shape(q: &View, v: &WeightView) -> Vec<usize> {
         q.shape().iter().copied().take(q.shape().len().saturating_sub(1)).chain([v.columns()]).collect()
     }
 
+    /// Checks that the views and the options agree.
     pub fn new(views: AttentionViews, options: AttentionOptions) -> Result<AttentionOp> {
         let AttentionViews { q, k, v, mask, sinks, key_lengths, query_lengths, y } = views;
         let [batch, heads, queries, key_size] = match *q.shape() {
@@ -227,6 +233,7 @@ impl AttentionOp {
         })
     }
 
+    /// What multiplies the scores.
     pub fn scale(&self) -> f32 {
         self.options.scale.unwrap_or((self.key_size as f32).sqrt().recip())
     }

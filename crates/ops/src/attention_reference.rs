@@ -19,6 +19,7 @@ pub type Mask<'a> = &'a (dyn Fn(Row, usize) -> f32 + Sync);
 
 /// The operands of attention, already rounded to the types that the device sees.
 #[derive(Clone, Copy)]
+#[allow(missing_docs)]
 pub struct Inputs<'a> {
     /// The batch, heads and queries of `q`.
     pub query_rows: [usize; 3],
@@ -45,6 +46,7 @@ pub fn all_rows([batch, heads, rows]: [usize; 3]) -> impl Iterator<Item = Row> +
 }
 
 impl Inputs<'_> {
+    /// The results of all rows, in f64.
     pub fn reference(&self) -> Reference {
         self.reference_for_rows(all_rows(self.query_rows))
     }
@@ -163,6 +165,7 @@ impl Reference {
 pub enum Arithmetic {
     /// 16-bit floats, summed in f32.
     TensorCores,
+    /// Everything in f32.
     F32,
 }
 

@@ -4,6 +4,7 @@ use crate::View;
 
 /// One leading axis, and how far a step along it moves in each operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
 pub struct Axis {
     pub len: usize,
     /// In the unit of [`crate::WeightView::strides`]; with experts, in the ids.
@@ -15,6 +16,7 @@ pub struct Axis {
 }
 
 impl Axis {
+    /// An axis that is not there.
     pub const SINGLE: Axis = Axis { len: 1, weight: 0, x: 0, residual: 0, y: 0 };
 
     /// The axes of `y` but its last. `x` has as many, and the weight does not move along them.

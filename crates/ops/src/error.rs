@@ -1,10 +1,12 @@
 //! Why an operation cannot take its operands.
 
+/// With this crate's [`Error`] by default.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Each message is one line that names the cause and the cure.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
+#[allow(missing_docs)]
 pub enum Error {
     #[error(
         "shape mismatch: {operand} is {actual:?} but the {rows} x {columns} weight needs {expected:?}; check the operands' order and layout"

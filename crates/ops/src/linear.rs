@@ -9,13 +9,16 @@ pub const MAX_EXTENT: usize = 1 << 30;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Activation {
+    /// `max(x, 0)`.
     Relu,
+    /// `x · sigmoid(x)`.
     Silu,
     /// GELU in its tanh form, as ggml and Gemma define it.
     Gelu,
 }
 
 impl Activation {
+    /// Every activation.
     pub const ALL: [Activation; 3] = [Activation::Relu, Activation::Silu, Activation::Gelu];
 
     /// `(a, b)` such that the function is `x * sigmoid(a x + b x³)`; ReLU has no such form.
@@ -42,12 +45,15 @@ pub enum Precision {
 /// The settings of a product that are not tensors.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct LinearOptions {
+    /// Applied after the bias, and before the residual.
     pub activation: Option<Activation>,
+    /// How far the activations may be rounded.
     pub precision: Precision,
 }
 
 /// The tensors of a product.
 #[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
 pub struct LinearViews<'a> {
     pub x: &'a View,
     /// Each token's experts, as i32.
@@ -59,6 +65,7 @@ pub struct LinearViews<'a> {
 
 /// A validated product, or a batch of them: X is M x K, the residual and Y are M x N.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
 pub struct LinearOp {
     pub weight: WeightView,
     pub x: View2,

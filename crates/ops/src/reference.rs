@@ -16,6 +16,7 @@ pub struct Product<'a> {
     pub x: &'a [f32],
     /// N.
     pub bias: Option<&'a [f32]>,
+    /// Applied after the bias.
     pub activation: Option<Activation>,
     /// M x N.
     pub residual: Option<&'a [f32]>,
@@ -36,6 +37,7 @@ impl<'a> Product<'a> {
         Product { weight, x, bias: None, activation: None, residual: None }
     }
 
+    /// All the results, in f64.
     pub fn reference(&self) -> Reference {
         self.reference_for_rows(0..self.weight.rows())
     }
@@ -108,10 +110,12 @@ pub enum Arithmetic {
 }
 
 impl Arithmetic {
+    /// What the CPU does at that precision.
     pub fn on_cpu(precision: Precision) -> Arithmetic {
         if precision == Precision::Exact { Arithmetic::F32 } else { Arithmetic::Int8 }
     }
 
+    /// What a GPU does at that precision, unless it takes int8.
     pub fn on_gpu(precision: Precision) -> Arithmetic {
         if precision == Precision::Exact { Arithmetic::F32 } else { Arithmetic::TensorCores }
     }
@@ -120,6 +124,7 @@ impl Arithmetic {
 /// What the activations look like, which matters once they share a scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Inputs {
+    /// With one deviation in all channels.
     Gaussian,
     /// A few channels are far larger than the rest.
     Outliers,

@@ -6,6 +6,7 @@ use kukri_formats::Format;
 /// Writes exact weights, rounded to the type of `y`. Rows count through all of a stack's matrices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LookupOp {
+    /// The table.
     pub weight: WeightView,
     /// The i32 numbers of the rows to take, in row-major order; every row where absent. One out of range gives zeros.
     pub ids: Option<View2>,
@@ -14,6 +15,7 @@ pub struct LookupOp {
 }
 
 impl LookupOp {
+    /// A row for each id, or without ids the whole weight.
     pub fn output_shape(weight: &WeightView, ids: Option<&View>) -> Vec<usize> {
         ids.map_or_else(|| weight.shape(), |ids| [ids.shape(), &[weight.columns()]].concat())
     }
@@ -27,9 +29,11 @@ impl LookupOp {
 /// Quantizes each row of `x` into the same row of raw blocks, which do not overlap.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct QuantizeOp {
+    /// The values.
     pub x: View,
     /// For each row of `x`, the i32 number of its row in its own matrix instead. One out of range writes nothing.
     pub ids: Option<View>,
+    /// Where they go.
     pub blocks: WeightView,
 }
 
@@ -38,6 +42,7 @@ impl QuantizeOp {
     pub const FORMATS: [Format; 6] =
         [Format::Q4_0, Format::Q4_1, Format::Q5_0, Format::Q5_1, Format::Q8_0, Format::IQ4_NL];
 
+    /// With no ids.
     pub fn new(x: &View, blocks: WeightView) -> Result<QuantizeOp> {
         QuantizeOp::with_ids(x, None, blocks)
     }

@@ -15,6 +15,7 @@ pub struct View {
 
 /// A view with exactly two axes, as kernels take it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
 pub struct View2 {
     pub dtype: DType,
     pub rows: usize,
@@ -25,6 +26,7 @@ pub struct View2 {
 }
 
 impl View {
+    /// Fails unless each axis has a stride, and the span has a size.
     pub fn new(dtype: DType, shape: &[usize], strides: &[usize], offset: usize) -> Result<View> {
         if shape.len() != strides.len() {
             return Err(Error::View(format!("shape {shape:?} needs one stride for each axis, not {strides:?}")));
@@ -50,22 +52,27 @@ impl View {
         View::new(dtype, shape, &strides, 0)
     }
 
+    /// Of its elements.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
+    /// The outermost axis comes first.
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
+    /// One for each axis.
     pub fn strides(&self) -> &[usize] {
         &self.strides
     }
 
+    /// Of its first element.
     pub fn offset(&self) -> usize {
         self.offset
     }
 
+    /// The product of its shape.
     pub fn element_count(&self) -> usize {
         self.shape.iter().product()
     }

@@ -18,6 +18,7 @@ pub struct WeightView {
 }
 
 impl WeightView {
+    /// Of `[N, K]`, with up to two axes of a stack before them.
     pub fn packed(format: Format, shape: &[usize]) -> Result<WeightView> {
         let (Some((&columns, leading)), 2..=4) = (shape.split_last(), shape.len()) else {
             return Err(Error::View(format!("a weight is [N, K] with up to two axes in front, not {shape:?}")));
@@ -56,6 +57,7 @@ impl WeightView {
         WeightView::raw(format, shape, &strides[4 - shape.len()..], 0)
     }
 
+    /// Of its rows.
     pub fn format(&self) -> Format {
         self.format
     }
@@ -75,10 +77,12 @@ impl WeightView {
         &self.lens[4 - self.rank..2]
     }
 
+    /// The stack's axes, then N and K.
     pub fn shape(&self) -> Vec<usize> {
         [self.stack(), &[self.rows(), self.columns]].concat()
     }
 
+    /// In its stack; one if it has none.
     pub fn matrices(&self) -> usize {
         self.lens[0] * self.lens[1]
     }

@@ -9,12 +9,15 @@ use crate::{DType, Error, Result};
 /// A group is its scale, then its zero, where the mode has them, then its codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Int4 {
+    /// What each group stores beside its codes.
     pub mode: Int4Mode,
+    /// The weights that share those.
     pub group: Group,
     /// The type of the scales and zeros.
     pub scales: DType,
 }
 
+/// How an [`Int4`] code `q` becomes a weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Int4Mode {
     /// Mode 0: `q`.
@@ -30,15 +33,19 @@ pub enum Int4Mode {
 /// A group is its scale, then its zero point or its bias, if it has one, then its codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Affine {
+    /// The width of a code.
     pub bits: Bits,
+    /// The weights that share a scale.
     pub group: Group,
     /// The type of the scales and biases.
     pub scales: DType,
+    /// What moves the codes off zero.
     pub shift: Shift,
 }
 
 /// The width of an [`Affine`] code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
 pub enum Bits {
     Two = 2,
     Three = 3,
@@ -61,6 +68,7 @@ pub enum Shift {
 
 /// The weights that share a scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
 pub enum Group {
     Of32,
     Of64,
@@ -70,12 +78,15 @@ pub enum Group {
 }
 
 impl Int4Mode {
+    /// Every mode, in the order of their numbers.
     pub const ALL: [Int4Mode; 3] = [Int4Mode::Plain, Int4Mode::Scaled, Int4Mode::Affine];
 }
 
 impl Bits {
+    /// Every width, the narrowest first.
     pub const ALL: [Bits; 6] = [Bits::Two, Bits::Three, Bits::Four, Bits::Five, Bits::Six, Bits::Eight];
 
+    /// Fails for a width that is not among [`Bits::ALL`].
     pub fn new(bits: u32) -> Result<Bits> {
         let unknown =
             || Error::UnknownName { what: "width of code", name: bits.to_string(), known: "2, 3, 4, 5, 6, 8".into() };
@@ -84,10 +95,12 @@ impl Bits {
 }
 
 impl Shift {
+    /// Every kind of shift.
     pub const ALL: [Shift; 3] = [Shift::Symmetric, Shift::ZeroPoint, Shift::Bias];
 }
 
 impl Group {
+    /// Every size, the smallest first.
     pub const ALL: [Group; 4] = [Group::Of32, Group::Of64, Group::Of128, Group::Row];
 
     /// The weights in a block, and where its factors are.

@@ -18,8 +18,10 @@ macro_rules! formats {
         #[allow(non_camel_case_types)]
         #[non_exhaustive]
         pub enum Format {
-            $($name,)*
+            $(#[doc = concat!("ggml's type ", $id, ".")] $name,)*
+            /// Signed 4-bit codes in groups.
             Int4(Int4),
+            /// The weights of GPTQ, AWQ, compressed-tensors and MLX.
             Affine(Affine),
             /// Weights that are not quantized.
             Dense(DType),
@@ -40,6 +42,7 @@ macro_rules! formats {
                 }
             }
 
+            /// Where the format keeps its numbers, and what they mean.
             pub const fn description(self) -> Description {
                 match self {
                     $(Format::$name => ggml::$name,)*

@@ -35,6 +35,7 @@ pub const MAX_VALUES: usize = 1 << 23;
 /// How deep GGUF arrays may nest.
 pub const MAX_DEPTH: usize = 8;
 
+/// A checkpoint's settings, by their keys.
 pub type Metadata = BTreeMap<String, Value>;
 
 /// The tensors and metadata of one model, which may span several files.
@@ -74,6 +75,7 @@ impl Checkpoint {
         self.files.release(tensor.bytes());
     }
 
+    /// Otherwise it is safetensors.
     pub fn is_gguf(&self) -> bool {
         self.files.first().is_gguf()
     }

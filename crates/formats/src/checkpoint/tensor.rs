@@ -8,7 +8,9 @@ use std::fmt;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Encoding {
+    /// Plain floats.
     Dense(DType),
+    /// Blocks, or the parts of a quantized layer.
     Quantized(Format),
     /// A type that Kukri can list but not read, by its name in lower case.
     Unsupported(String),
@@ -43,6 +45,7 @@ impl From<Format> for Encoding {
 }
 
 impl<'a> StoredTensor<'a> {
+    /// As the file has it, so it may hold any characters.
     pub fn name(&self) -> &'a str {
         self.name
     }
@@ -52,6 +55,7 @@ impl<'a> StoredTensor<'a> {
         self.shape
     }
 
+    /// How its values are stored.
     pub fn encoding(&self) -> &'a Encoding {
         self.encoding
     }

@@ -4,6 +4,7 @@ use std::fmt;
 
 /// A metadata value. Integers of every width are widened; safetensors has only text.
 #[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
 pub enum Value {
     Unsigned(u64),
     Signed(i64),
@@ -35,10 +36,12 @@ impl Value {
         }
     }
 
+    /// None for any other kind of value.
     pub fn as_text(&self) -> Option<&str> {
         if let Value::Text(text) = self { Some(text) } else { None }
     }
 
+    /// None for any other kind of value.
     pub fn as_array(&self) -> Option<&[Value]> {
         if let Value::Array(values) = self { Some(values) } else { None }
     }

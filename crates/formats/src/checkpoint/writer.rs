@@ -14,9 +14,11 @@ const PIECE_BYTES: usize = 2 << 20;
 /// A tensor that is yet to be written.
 #[derive(Clone, Debug)]
 pub struct NewTensor {
+    /// Its name in the file.
     pub name: String,
     /// Outermost axis first.
     pub shape: Vec<usize>,
+    /// One of ggml's types.
     pub format: Format,
 }
 
@@ -25,6 +27,7 @@ pub struct NewTensor {
 pub struct Piece {
     /// Its index among the tensors.
     pub tensor: usize,
+    /// Counted from the tensor's start.
     pub first_row: usize,
     position: usize,
     len: usize,

@@ -6,20 +6,27 @@ use crate::DType;
 /// A scale or an offset: `float * multiplier * constant`.
 #[derive(Clone, Copy, Debug)]
 pub struct Factor {
+    /// Often one for a whole block.
     pub float: Float,
+    /// One, where absent.
     pub multiplier: Option<Integer>,
     /// A power of two, or its negative.
     pub constant: f32,
 }
 
+/// An array of floats, in a block or in a row's header.
 #[derive(Clone, Copy, Debug)]
 pub struct Float {
+    /// What its bits mean.
     pub kind: FloatKind,
+    /// Where they lie.
     pub bits: Integer,
 }
 
+/// An encoding of a [`Float`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FloatKind {
+    /// Bit for bit that type.
     Ieee(DType),
     /// A byte `e` that means 2^(e - 128). The two smallest are subnormal in f32, and none is NaN.
     Exponent,
@@ -28,6 +35,7 @@ pub enum FloatKind {
 }
 
 impl FloatKind {
+    /// The value of the low bits.
     #[inline]
     pub fn decode(self, bits: u32) -> f32 {
         match self {
@@ -66,6 +74,7 @@ impl Float {
         self.kind.decode(self.bits.read_bits(block, weight))
     }
 
+    /// Rounds `value` into the float that serves this weight of the block.
     #[inline]
     pub fn write(&self, block: &mut BlockMut, weight: u32, value: f32) {
         self.bits.write_bits(block, weight, self.kind.encode(value));

@@ -5,6 +5,7 @@ use super::{Block, BlockMut};
 /// An array of integers of up to 32 bits, scattered over a block or kept in a row's header.
 #[derive(Clone, Copy, Debug)]
 pub struct Integer {
+    /// The bytes that the positions count in.
     pub home: Home,
     /// Consecutive weights of a block that share one integer.
     pub every: u32,
@@ -12,18 +13,23 @@ pub struct Integer {
     pub start: u32,
     /// The runs of bits that make up one integer, least significant first.
     pub parts: &'static [Part],
+    /// What the bits mean.
     pub coding: Coding,
 }
 
+/// Where an [`Integer`] lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Home {
+    /// In each block.
     Block,
+    /// Once for a row, before its first block.
     RowHeader,
 }
 
 /// A run of bits of an [`Integer`]. Bits count up from the lowest of the first byte.
 #[derive(Clone, Copy, Debug)]
 pub struct Part {
+    /// The run's length.
     pub bits: u32,
     /// Where the run starts for the block's i-th integer.
     pub at: fn(u32) -> u32,
@@ -36,10 +42,12 @@ pub enum Coding {
     Biased(i32),
     /// Twice the unsigned number less this.
     Doubled(i32),
+    /// The top bit is negative.
     TwosComplement,
 }
 
 impl Integer {
+    /// The width of one integer.
     pub fn bits(&self) -> u32 {
         self.parts.iter().map(|part| part.bits).sum()
     }
@@ -49,10 +57,12 @@ impl Integer {
         if self.coding == Coding::TwosComplement { 1 << (self.bits() - 1) } else { 0 }
     }
 
+    /// The distance between neighbouring values.
     pub fn step(&self) -> i32 {
         if matches!(self.coding, Coding::Doubled(_)) { 2 } else { 1 }
     }
 
+    /// What is taken from the unsigned number after its [`Integer::step`].
     pub fn bias(&self) -> i32 {
         match self.coding {
             Coding::Biased(bias) | Coding::Doubled(bias) => bias,
@@ -87,6 +97,7 @@ impl Integer {
         self.parts.iter().rev().fold(0, gather) as u32
     }
 
+    /// Stores the bits of the integer that serves this weight of the block.
     #[inline]
     pub fn write_bits(&self, block: &mut BlockMut, weight: u32, bits: u32) {
         let home = if self.home == Home::Block { &mut *block.bytes } else { &mut *block.row_header };

@@ -19,11 +19,14 @@ pub enum Meaning {
     Float(DType),
 }
 
+/// A codebook, each of whose entries stands for several weights.
 #[derive(Clone, Copy, Debug)]
 pub struct Grid {
     /// For each code, a number below 64 for each of its 4 or 8 weights.
     pub entries: &'static [u8],
+    /// Where the sign bits lie.
     pub signs: Integer,
+    /// What they do.
     pub signing: Signing,
 }
 

@@ -16,10 +16,13 @@ pub use meaning::{Grid, Meaning, Signing};
 pub struct Description {
     /// Weights in a block; divides 256.
     pub block_len: u32,
+    /// Of one block, with its scales.
     pub block_bytes: u32,
     /// Bytes before a row's first block.
     pub row_header_bytes: u32,
+    /// Where each weight's code lies.
     pub code: Integer,
+    /// What a code stands for.
     pub meaning: Meaning,
     /// A group's zero point. Only formats of plain integers with no offset have one.
     pub zero: Option<Integer>,
@@ -32,18 +35,23 @@ pub struct Description {
 /// The bytes that hold one block's numbers.
 #[derive(Clone, Copy, Debug)]
 pub struct Block<'a> {
+    /// Empty in most formats.
     pub row_header: &'a [u8],
+    /// The block itself.
     pub bytes: &'a [u8],
 }
 
 /// A [`Block`] to write to.
 #[derive(Debug)]
 pub struct BlockMut<'a> {
+    /// Empty in most formats.
     pub row_header: &'a mut [u8],
+    /// The block itself.
     pub bytes: &'a mut [u8],
 }
 
 impl BlockMut<'_> {
+    /// The same bytes, to read.
     pub fn as_block(&self) -> Block<'_> {
         Block { row_header: self.row_header, bytes: self.bytes }
     }

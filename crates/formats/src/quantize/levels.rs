@@ -19,6 +19,7 @@ pub const PEAK_BITS: u32 = 15;
 /// Half of them are below zero, and they reach past every place.
 pub const CELLS: usize = 544;
 
+/// The values of IQ4_NL's codes.
 pub const LEVELS: [i8; 16] = match Format::IQ4_NL.description().meaning {
     Meaning::Levels(levels) => *levels,
     _ => unreachable!(),

@@ -13,6 +13,7 @@ impl Attention<'_> {
         self.apply_plain_into(q, &y).map(|()| y)
     }
 
+    /// [`Attention::apply_plain`], into `y`.
     pub fn apply_plain_into(&self, q: &Tensor, y: &Tensor) -> Result<()> {
         let (op, _) = self.validate(q, y)?;
         if self.key_lengths.or(self.query_lengths).is_some() {

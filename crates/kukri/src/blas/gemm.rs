@@ -37,6 +37,7 @@ pub struct Gemm<'a> {
 }
 
 impl<'a> Gemm<'a> {
+    /// A plain product, which does not read C.
     pub fn new() -> Self {
         Gemm::default()
     }
@@ -63,6 +64,7 @@ impl<'a> Gemm<'a> {
         Gemm { bias: Some(bias), ..self }
     }
 
+    /// Applied last.
     pub fn activation(mut self, activation: Activation) -> Self {
         self.options.activation = Some(activation);
         self

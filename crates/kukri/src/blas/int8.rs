@@ -31,10 +31,12 @@ impl Int8Tensor {
         Ok(Int8Tensor(Tensor { device: device.clone(), storage: device.0.upload(bytemuck::cast_slice(values))?, view }))
     }
 
+    /// Where its values are.
     pub fn device(&self) -> &Device {
         self.0.device()
     }
 
+    /// The outermost axis comes first.
     pub fn shape(&self) -> &[usize] {
         self.0.shape()
     }

@@ -25,6 +25,7 @@ pub fn dot(x: &Tensor, y: &Tensor) -> Result<Tensor> {
     dot_into(x, y, &result).map(|()| result)
 }
 
+/// [`dot`], into `result`.
 pub fn dot_into(x: &Tensor, y: &Tensor, result: &Tensor) -> Result<()> {
     run(&LayerOp::inner(&x.view, Some(&y.view), &result.view)?, &[("x", Some(x)), ("y", Some(y))], result)
 }
@@ -35,6 +36,7 @@ pub fn nrm2(x: &Tensor) -> Result<Tensor> {
     nrm2_into(x, &result).map(|()| result)
 }
 
+/// [`nrm2`], into `result`.
 pub fn nrm2_into(x: &Tensor, result: &Tensor) -> Result<()> {
     run(&LayerOp::inner(&x.view, None, &result.view)?, &[("x", Some(x))], result)
 }

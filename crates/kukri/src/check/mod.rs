@@ -21,7 +21,9 @@ type Run = dyn Fn(&Device) -> Result<Finding> + Send + Sync;
 /// A relative error, which is never NaN, and the most that it may be.
 #[derive(Clone, Copy, Debug)]
 pub struct Finding {
+    /// What was measured.
     pub error: f64,
+    /// What the device promises.
     pub bound: f64,
 }
 
@@ -39,6 +41,7 @@ impl Check {
         Check { is_quick, ..self }
     }
 
+    /// What it checks, as `kukri check` lists it.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -48,12 +51,14 @@ impl Check {
         self.is_quick
     }
 
+    /// A wrong result is a finding. Only a failure to run is an error.
     pub fn run(&self, device: &Device) -> Result<Finding> {
         (self.run)(device)
     }
 }
 
 impl Finding {
+    /// Whether the error is within its bound.
     pub fn passed(&self) -> bool {
         self.error <= self.bound
     }

@@ -16,7 +16,9 @@ const NOTES: &str = "notes";
 
 /// A kernel's machine code, and the assembler's report on it.
 pub struct Compiled {
+    /// What the driver loads.
     pub cubin: Vec<u8>,
+    /// The assembler's report.
     pub log: String,
 }
 
@@ -28,6 +30,7 @@ impl Compiled {
         self.log.lines().find(|line| spills(line) || line.contains("(C75"))
     }
 
+    /// For each thread, if the report says.
     pub fn registers(&self) -> Option<u32> {
         self.log.split_once("Used ")?.1.split_once(" registers")?.0.parse().ok()
     }

@@ -6,6 +6,7 @@ use cudarc::driver::{DriverError, sys::CUresult};
 /// Each message is one line that names the cause and the cure.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
+#[allow(missing_docs)]
 pub enum Error {
     #[error("the NVIDIA driver (libcuda) is not installed: install release 570 or later, or use the cpu device")]
     NoDriver,
@@ -16,7 +17,7 @@ pub enum Error {
     )]
     NoDevice { index: usize, count: usize },
     #[error(
-        "{name} has compute capability {major}.{minor}, and Kukri's CUDA kernels need 8.0 (Ampere): older cards are for the Vulkan backend, which this release does not have yet, so use the cpu device"
+        "{name} has compute capability {major}.{minor}, and Kukri's CUDA kernels need 8.0 (Ampere): use the vulkan device, which needs `--features vulkan`, or the cpu"
     )]
     Unsupported { name: String, major: u32, minor: u32 },
     #[error("the hopper kernels need compute capability 9.0, and {name} has {major}.{minor}: use auto, mma or int8")]

@@ -15,6 +15,7 @@ pub struct Workspace {
 }
 
 impl Workspace {
+    /// An empty one, which grows with its graphs.
     pub fn new(device: &Device) -> Workspace {
         Workspace { device: device.clone(), buffers: Mutex::default() }
     }

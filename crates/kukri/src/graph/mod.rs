@@ -54,7 +54,9 @@ impl Recording {
 pub struct Profile {
     /// With what was fused into them.
     pub products: Duration,
+    /// With the kernels that merge its splits.
     pub attention: Duration,
+    /// All other steps.
     pub rest: Duration,
 }
 

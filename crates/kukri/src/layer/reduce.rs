@@ -15,6 +15,7 @@ pub struct Norm<'a> {
 }
 
 impl<'a> Norm<'a> {
+    /// With no weight and no bias.
     pub fn new(kind: NormKind, epsilon: f32) -> Self {
         Norm { kind, epsilon, weight: None, bias: None }
     }
@@ -44,10 +45,12 @@ impl<'a> Norm<'a> {
         Norm { bias: Some(bias), ..self }
     }
 
+    /// A new tensor, with the shape and type of `x`.
     pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
         written(x, x.shape(), |y| self.apply_into(x, y))
     }
 
+    /// The same into `y`, which may be `x`.
     pub fn apply_into(&self, x: &Tensor, y: &Tensor) -> Result<()> {
         let Norm { kind, epsilon, weight, bias } = *self;
         let op = LayerOp::norm(kind, epsilon, &x.view, [weight, bias].map(view), &y.view)?;
@@ -66,10 +69,12 @@ pub struct Softmax<'a> {
 }
 
 impl<'a> Softmax<'a> {
+    /// With a scale of one, and no mask.
     pub fn new() -> Self {
         Softmax::default()
     }
 
+    /// Multiplies `x` before the mask is added.
     pub fn scale(self, scale: f32) -> Self {
         Softmax { scale: Some(scale), ..self }
     }
@@ -89,10 +94,12 @@ impl<'a> Softmax<'a> {
         Softmax { slopes: Some(slopes), ..self }
     }
 
+    /// A new tensor, with the shape and type of `x`.
     pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
         written(x, x.shape(), |y| self.apply_into(x, y))
     }
 
+    /// The same into `y`, which may be `x`.
     pub fn apply_into(&self, x: &Tensor, y: &Tensor) -> Result<()> {
         let Softmax { scale, mask, sinks, slopes } = *self;
         let op = LayerOp::softmax(scale.unwrap_or(1.0), &x.view, [mask, sinks, slopes].map(view), &y.view)?;
@@ -107,6 +114,7 @@ pub fn sum_rows(x: &Tensor) -> Result<Tensor> {
     written(x, &LayerOp::shape_with(&x.view, 1)?, |y| sum_rows_into(x, y))
 }
 
+/// [`sum_rows`], into `y`.
 pub fn sum_rows_into(x: &Tensor, y: &Tensor) -> Result<()> {
     run(&LayerOp::sum(&x.view, &y.view)?, &[("x", Some(x))], y)
 }

@@ -24,10 +24,12 @@ impl<'a> Rope<'a> {
         Rope { factors: Some(factors), ..self }
     }
 
+    /// A new tensor, with the shape and type of `x`.
     pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
         written(x, x.shape(), |y| self.apply_into(x, y))
     }
 
+    /// The same into `y`, which may be `x`.
     pub fn apply_into(&self, x: &Tensor, y: &Tensor) -> Result<()> {
         let Rope { positions, factors, options } = *self;
         let op = LayerOp::rope(options, &x.view, &positions.view, view(factors), &y.view)?;

@@ -11,6 +11,7 @@ pub fn gather(table: &Tensor, ids: &Indices) -> Result<Tensor> {
     written(table, &LayerOp::gathered_shape(&table.view, &ids.0.view), |y| gather_into(table, ids, y))
 }
 
+/// [`gather`], into `y`.
 pub fn gather_into(table: &Tensor, ids: &Indices, y: &Tensor) -> Result<()> {
     run(&LayerOp::gather(&table.view, &ids.0.view, &y.view)?, &[("the table", Some(table)), (IDS, Some(&ids.0))], y)
 }

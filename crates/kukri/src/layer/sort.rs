@@ -10,6 +10,7 @@ pub fn argmax(x: &Tensor) -> Result<Indices> {
     ranked(x, &shape[..shape.len() - 1], |y| argmax_into(x, y))
 }
 
+/// [`argmax`], into `y`.
 pub fn argmax_into(x: &Tensor, y: &Indices) -> Result<()> {
     top_k_into(x, &Indices(y.0.with_view(y.0.view.with_last_axis())))
 }

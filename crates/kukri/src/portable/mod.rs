@@ -24,6 +24,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 /// Each message is one line that names the cause and the cure.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
+#[allow(missing_docs)]
 pub enum Error {
     #[error("this build has no Vulkan: build it with `--features vulkan`")]
     NoVulkan,

@@ -12,6 +12,7 @@ use kukri::formats::Checkpoint;
 use kukri::layer::RopeOptions;
 use std::path::Path;
 
+/// A family of models that Kukri runs itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Architecture {
@@ -21,26 +22,37 @@ pub enum Architecture {
     Qwen2,
     /// Norms each head of the queries and keys instead.
     Qwen3,
+    /// Qwen3, with experts.
     Qwen3Moe,
 }
 
+/// A model's shapes and settings.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
+    /// Its family.
     pub architecture: Architecture,
+    /// How many tokens it knows.
     pub vocabulary: usize,
     /// The values of a token between layers.
     pub width: usize,
     /// The values between the up and down projections of a layer without experts.
     pub inner_width: usize,
+    /// Of the queries.
     pub heads: usize,
+    /// Of the keys and values.
     pub kv_heads: usize,
+    /// The values of one head.
     pub head_size: usize,
+    /// From the first to the last.
     pub layers: Vec<LayerConfig>,
+    /// Meaningful only if a layer has them.
     pub experts: Experts,
     /// The longest sequence that the model was made for.
     pub context: usize,
+    /// Of every norm.
     pub epsilon: f32,
+    /// The same in every layer.
     pub rope: RopeOptions,
     /// What divides each pair's frequency, in Llama 3.
     pub rope_factors: Option<Vec<f32>>,
@@ -48,19 +60,23 @@ pub struct Config {
     pub tied: bool,
 }
 
+/// What differs from one layer to the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LayerConfig {
     /// How many tokens a token sees, counting itself, if not all before it.
     pub window: Option<usize>,
+    /// In place of one gated unit.
     pub has_experts: bool,
 }
 
 /// Of the layers that have any.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Experts {
+    /// In one layer.
     pub count: usize,
     /// By each token.
     pub used: usize,
+    /// The values between an expert's up and down projections.
     pub inner_width: usize,
     /// Whether the weights of a token's experts are scaled to sum to one.
     pub normalized: bool,

@@ -13,6 +13,7 @@ use kukri::formats::Checkpoint;
 use std::path::Path;
 use tokenizers::{DecodeOptions, DecodeStream, EncodeOptions};
 
+/// Turns text into a model's tokens and back, with its chat template.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     start: Option<u32>,
@@ -45,6 +46,7 @@ impl Tokenizer {
         self.ends.contains(&token)
     }
 
+    /// Without one, a message is taken as plain text.
     pub fn has_chat_template(&self) -> bool {
         self.template.is_some()
     }

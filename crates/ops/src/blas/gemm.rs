@@ -13,6 +13,7 @@ pub struct GemmOptions {
     pub alpha: f32,
     /// With zero, C is not read.
     pub beta: f32,
+    /// Applied last.
     pub activation: Option<Activation>,
     /// Whether f32 inputs may be rounded to 11 bits, for tensor cores.
     pub tf32: bool,
@@ -42,6 +43,7 @@ pub struct GemmViews<'a> {
 
 /// A validated product, or a batch of them. An axis of length one has a stride of zero.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
 pub struct GemmOp {
     pub a: View2,
     pub b: View2,
@@ -57,6 +59,7 @@ pub struct GemmOp {
 }
 
 impl GemmOp {
+    /// Fails if the operands cannot be multiplied.
     pub fn output_shape(a: &View, b: &View) -> Result<Vec<usize>> {
         let Some((a_batch, &[m, k])) = a.shape().split_last_chunk() else {
             return Err(mismatch("a", a, "[M, K], with or without a batch in front".into()));
@@ -67,6 +70,7 @@ impl GemmOp {
         }
     }
 
+    /// Checks that the views agree.
     pub fn new(GemmViews { a, b, bias, c }: GemmViews, options: GemmOptions) -> Result<GemmOp> {
         let (shape, k) = (GemmOp::output_shape(a, b)?, a.shape()[a.shape().len() - 1]);
         let Some((batch, &[m, n])) = c.shape().split_last_chunk().filter(|(_, sides)| shape.ends_with(*sides)) else {

@@ -4,10 +4,12 @@ use super::GemmOptions;
 use crate::reference::{activate, rounding};
 use kukri_formats::DType;
 
+/// The sum of the products, in f64.
 pub fn dot(x: &[f32], y: &[f32]) -> f64 {
     crate::reference::dot(x, y)
 }
 
+/// The Euclidean norm, in f64.
 pub fn nrm2(x: &[f32]) -> f64 {
     dot(x, x).sqrt()
 }

@@ -6,6 +6,7 @@ use crate::{Error, MAX_EXTENT, Result, View};
 
 /// The tensors of the rule, with the shapes that `kukri::layer::DeltaRule` documents.
 #[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
 pub struct DeltaViews<'a> {
     pub q: &'a View,
     pub k: &'a View,
@@ -20,6 +21,7 @@ pub struct DeltaViews<'a> {
 /// An operand whose rows lie along the axes of [`DeltaOp::lens`], and along one more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Series {
+    /// Where the rows start, and how they lie along the others.
     pub first: Operand,
     /// The elements from one token to the next, or from one snapshot to the one before.
     pub step: usize,
@@ -29,6 +31,7 @@ pub struct Series {
 ///
 /// Its buffers are those of `inputs`, and then those of `outputs`. The first snapshot may be the state itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
 pub struct DeltaOp {
     /// A head's values, the heads of keys, the heads that share each of those, and the sequences.
     pub lens: [usize; AXES],
@@ -45,6 +48,7 @@ impl DeltaOp {
     /// A thread holds an eighth of a row in its registers.
     pub const MAX_SIZE: usize = 256;
 
+    /// Checks that the views agree.
     pub fn new(DeltaViews { q, k, v, gate, rate, state, y, snapshots }: DeltaViews) -> Result<DeltaOp> {
         let &[batch, tokens @ 1..=MAX_EXTENT, heads, values] = v.shape() else {
             return Err(mismatch("v", v, "[sequences, tokens, heads, size], with at least one token"));
@@ -116,6 +120,7 @@ impl DeltaOp {
         })
     }
 
+    /// Of the state.
     pub fn rows(&self) -> usize {
         self.lens.iter().product()
     }

@@ -7,13 +7,16 @@ use crate::{Activation, Error, MAX_EXTENT, Result, View};
 /// The greatest shares of a softmax.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Router {
+    /// How many each token chooses.
     pub used: usize,
     /// Whether the chosen shares are scaled to a sum of one.
     pub normalize: bool,
 }
 
 impl Router {
+    /// The most to choose among.
     pub const MAX_EXPERTS: usize = 4096;
+    /// The most that a token may choose.
     pub const MAX_USED: usize = 32;
 
     /// That of the ids and the weights side by side.
@@ -35,6 +38,7 @@ impl Router {
 
 /// The axis of a token's experts, or of a convolution's taps. The operands have no other stride for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
 pub struct Mixture {
     pub used: usize,
     pub output_stride: usize,
@@ -45,7 +49,9 @@ pub struct Mixture {
 
 impl Mixture {
     // The inputs after the experts' outputs.
+    /// Its place among the inputs.
     pub const WEIGHTS: usize = 1;
+    /// Its place among the inputs.
     pub const RESIDUAL: usize = 2;
 
     /// That of `outputs`, which is `[..., used, N]`, less the axis of the experts.

@@ -6,11 +6,14 @@ use std::{fmt, ops};
 
 /// `tanh(x) / x` in powers of x². Below [`TANH_SERIES_END`] kernels use it, since an exponential would cancel there.
 pub const TANH_SERIES: [f32; 4] = [1.0, -1.0 / 3.0, 2.0 / 15.0, -17.0 / 315.0];
+/// The magnitude up to which [`TANH_SERIES`] serves.
 pub const TANH_SERIES_END: f32 = 0.25;
 /// `ln(1 + e) / s` in powers of s², where `s = e / (2 + e)` and `e` is at most one.
 pub const LOG_SERIES: [f32; 6] = [2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0, 2.0 / 11.0];
 
+/// A function of one value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
 pub enum Unary {
     Activate(Activation),
     Sigmoid,
@@ -22,6 +25,7 @@ pub enum Unary {
 
 /// `Min` and `Max` give their left side unless the right is beyond it, and so keep a NaN on the left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
 pub enum Binary {
     Add,
     Sub,
@@ -33,6 +37,7 @@ pub enum Binary {
 
 /// One value, in f32. The numbers of `Unary` and `Binary` name earlier steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
 pub enum Step {
     Input(u8),
     Constant(u8),
@@ -77,8 +82,8 @@ pub struct Expression {
 }
 
 macro_rules! functions {
-    ($($(#[$doc:meta])* $name:ident: $function:expr,)*) => {$(
-        $(#[$doc])*
+    ($(#[$doc:meta] $name:ident: $function:expr,)*) => {$(
+        #[$doc]
         pub fn $name(self) -> Expression {
             self.unary($function)
         }
@@ -86,9 +91,12 @@ macro_rules! functions {
 }
 
 impl Expression {
+    /// The most inputs, constants and operations in one.
     pub const MAX_STEPS: usize = 24;
+    /// The most constants in one.
     pub const MAX_CONSTANTS: usize = 8;
 
+    /// The value of that input.
     pub fn input(index: u8) -> Expression {
         let program = Program { steps: [Step::Input(index); Expression::MAX_STEPS], len: 1 };
         Expression { program, constant_bits: Default::default(), overflowed: false }
@@ -100,24 +108,33 @@ impl Expression {
     }
 
     functions! {
+        /// `max(x, 0)`.
         relu: Unary::Activate(Activation::Relu),
+        /// `x · sigmoid(x)`.
         silu: Unary::Activate(Activation::Silu),
         /// In its tanh form.
         gelu: Unary::Activate(Activation::Gelu),
+        /// `1 / (1 + exp(-x))`.
         sigmoid: Unary::Sigmoid,
+        /// The hyperbolic tangent.
         tanh: Unary::Tanh,
+        /// `ln(1 + exp(x))`.
         softplus: Unary::Softplus,
+        /// `e` to the power of the value.
         exp: Unary::Exp,
     }
 
+    /// The lesser of the two.
     pub fn min(self, other: impl Into<Expression>) -> Expression {
         self.binary(Binary::Min, other.into())
     }
 
+    /// The greater of the two.
     pub fn max(self, other: impl Into<Expression>) -> Expression {
         self.binary(Binary::Max, other.into())
     }
 
+    /// Keeps the value within those limits.
     pub fn clamp(self, least: f32, most: f32) -> Expression {
         self.min(most).max(least)
     }
@@ -128,11 +145,13 @@ impl Expression {
         gate * (gate * alpha).sigmoid() * (up.clamp(-limit, limit) + 1.0)
     }
 
+    /// Applies any function of one value.
     pub fn unary(mut self, function: Unary) -> Expression {
         self.push(Step::Unary(function, self.program.len - 1));
         self
     }
 
+    /// Applies any operation, with `self` on its left.
     pub fn binary(mut self, operation: Binary, right: Expression) -> Expression {
         let left = self.program.len - 1;
         let mut moved = Vec::new();
@@ -150,10 +169,12 @@ impl Expression {
         Expression { overflowed: self.overflowed || right.overflowed, ..self }
     }
 
+    /// The steps without their constants' values, which is what a kernel is compiled for.
     pub fn program(&self) -> Program {
         self.program
     }
 
+    /// The values that [`Step::Constant`] names.
     pub fn constants(&self) -> [f32; Expression::MAX_CONSTANTS] {
         self.constant_bits.map(f32::from_bits)
     }

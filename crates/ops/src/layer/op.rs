@@ -8,6 +8,7 @@ use crate::{Activation, Error, MAX_EXTENT, Result, View, View2};
 /// The most inputs of one operation.
 pub const INPUTS: usize = 4;
 
+/// What a row is divided by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum NormKind {
     /// `x / sqrt(mean(x²) + epsilon)`.
@@ -40,6 +41,7 @@ pub enum Terms {
 
 /// `activation(alpha · total + beta · y + bias)`, with one total for each row.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
 pub struct Inner {
     pub terms: Terms,
     pub alpha: f32,
@@ -57,12 +59,15 @@ impl Inner {
 /// Equal values keep their order either way, and NaN counts as above infinity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Order {
+    /// The least first.
     Ascending,
+    /// The greatest first.
     Descending,
 }
 
 /// The axis that ids count along. Its operand has no other stride for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
 pub struct Table {
     pub rows: usize,
     pub row_stride: usize,
@@ -70,22 +75,22 @@ pub struct Table {
 
 /// What an operation computes, from which inputs.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
 pub enum Kind {
+    /// Of each column's values.
     Map(Expression),
     /// From a table, by ids. One out of range gives zeros.
     Gather(Table),
     /// From `x`, by ids, into a table. One out of range writes nothing.
     Scatter(Table),
+    /// With the number that the reduction describes.
     Reduce(Reduction, f32),
     /// Of two rows, and for each the old output and a bias, into one column.
     Inner(Inner),
     /// Of `x`, the positions and the factors. The first axis is the heads'.
     Rope(Rotation),
     /// The columns of the first `keep` values of `x`, as i32.
-    Sort {
-        order: Order,
-        keep: usize,
-    },
+    Sort { order: Order, keep: usize },
     /// Of the logits. A row of the output has the chosen experts as i32, and then their weights.
     Route(Router),
     /// Of the first expert's output, its weight and the residual.
@@ -96,6 +101,7 @@ pub enum Kind {
 ///
 /// `y` overlaps an input only if the two coincide, and each row can then be written once it has been read.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
 pub struct LayerOp {
     pub kind: Kind,
     /// The rows along each axis, with the innermost first.
@@ -113,6 +119,7 @@ impl LayerOp {
         LayerOp::new(Kind::Map(expression), y.shape(), &inputs.collect::<Result<Vec<_>>>()?, y)
     }
 
+    /// `affine` is the weight and the bias, which repeat to the shape of `x`.
     pub fn norm(kind: NormKind, epsilon: f32, x: &View, affine: [Option<&View>; 2], y: &View) -> Result<LayerOp> {
         check_range("the norm", "epsilon", epsilon, 0.0, 1e9)?;
         check_output(y, x.shape())?;
@@ -121,6 +128,7 @@ impl LayerOp {
         LayerOp::new(Kind::Reduce(Reduction::Norm(kind), epsilon), x.shape(), &inputs, y)
     }
 
+    /// `y` has the shape of `x`.
     pub fn softmax(scale: f32, x: &View, [mask, sinks, slopes]: [Option<&View>; 3], y: &View) -> Result<LayerOp> {
         check_range("softmax", "scale", scale, -1e9, 1e9)?;
         check_output(y, x.shape())?;
@@ -137,6 +145,7 @@ impl LayerOp {
         LayerOp::new(Kind::Reduce(Reduction::Softmax, scale), x.shape(), &inputs, y)
     }
 
+    /// `y` has one column.
     pub fn sum(x: &View, y: &View) -> Result<LayerOp> {
         check_output(y, &LayerOp::shape_with(x, 1)?)?;
         LayerOp::new(Kind::Reduce(Reduction::Sum, 0.0), x.shape(), &[Some(x.clone())], y)
@@ -215,6 +224,7 @@ impl LayerOp {
         Ok([leading, &[columns]].concat())
     }
 
+    /// Along all the axes.
     pub fn rows(&self) -> usize {
         self.lens.iter().product()
     }

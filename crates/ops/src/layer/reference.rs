@@ -75,10 +75,12 @@ fn binary(operation: Binary, a: f64, b: f64) -> f64 {
     }
 }
 
+/// In f64.
 pub fn sum(x: &[f32]) -> f64 {
     x.iter().copied().map(f64::from).sum()
 }
 
+/// Of one row, in f64.
 pub fn norm(kind: NormKind, epsilon: f32, x: &[f32], weight: Option<&[f32]>, bias: Option<&[f32]>) -> Vec<f64> {
     let (count, epsilon) = (x.len() as f64, f64::from(epsilon));
     let mean = if kind == NormKind::Layer { sum(x) / count } else { 0.0 };

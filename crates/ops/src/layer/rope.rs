@@ -23,10 +23,12 @@ pub struct Sections {
 }
 
 impl Sections {
+    /// The pairs after which the pattern repeats.
     pub fn period(&self) -> usize {
         self.pairs.iter().copied().map(usize::from).sum()
     }
 
+    /// Which of the four turns this pair.
     pub fn coordinate(&self, pair: usize) -> usize {
         let (place, pairs) = (pair % self.period(), self.pairs.map(usize::from));
         if self.interleaved {
@@ -60,6 +62,7 @@ impl Yarn {
 /// The settings of RoPE that are not tensors.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RopeOptions {
+    /// Which two values turn together.
     pub pairing: Pairing,
     /// Pair `i` of `n` turns by `base^(-i / n)` radians for each position.
     pub base: f32,
@@ -71,7 +74,9 @@ pub struct RopeOptions {
     pub frequency_scale: f32,
     /// Multiplies the rotated values: ggml's `attn_factor`.
     pub magnitude: f32,
+    /// Stretches the low frequencies, for a longer context.
     pub yarn: Option<Yarn>,
+    /// For positions with several coordinates.
     pub sections: Option<Sections>,
 }
 
@@ -92,6 +97,7 @@ impl Default for RopeOptions {
 
 /// A factor for each pair, which is `start` up to pair `first`, and then changes by `slope` for `len` pairs.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
 pub struct Ramp {
     pub start: f64,
     pub slope: f64,
@@ -101,6 +107,7 @@ pub struct Ramp {
 
 /// Validated [`RopeOptions`], in the terms that kernels use.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
 pub struct Rotation {
     pub pairing: Pairing,
     pub sections: Option<Sections>,
@@ -116,6 +123,7 @@ pub struct Rotation {
 }
 
 impl Rotation {
+    /// The most in a head.
     pub const MAX_PAIRS: usize = 1 << 10;
 
     pub(super) fn new(options: RopeOptions, size: usize, coordinate_stride: usize) -> Result<Rotation> {

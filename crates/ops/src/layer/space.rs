@@ -13,9 +13,11 @@ pub const MAX_ELEMENTS: usize = 1 << 35;
 pub struct Operand {
     /// Ids are i32, carried as f32.
     pub dtype: DType,
+    /// Of the first value.
     pub offset: usize,
     /// The innermost axis comes first.
     pub strides: [usize; AXES],
+    /// From one value of a row to the next.
     pub column_stride: usize,
 }
 

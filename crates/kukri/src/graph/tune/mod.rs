@@ -29,6 +29,7 @@ pub struct Trial {
     pub gain: f64,
     /// The standard error of that.
     pub noise: f64,
+    /// Whether it went into the profile.
     pub kept: bool,
 }
 
