@@ -94,6 +94,7 @@ impl Packed {
 
 /// Shifts the shares that are less than a word into place. Done at the load, that would wait for it.
 #[cube]
+#[allow(clippy::needless_range_loop)]
 fn aligned(words: &Sequence<u32>, #[comptime] loads: Vec<(Stream, u32, u32)>) -> Sequence<u32> {
     let mut shifted = Sequence::<u32>::new();
     #[unroll]
