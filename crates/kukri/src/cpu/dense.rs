@@ -1,9 +1,9 @@
 //! Weights that are not quantized. They keep the order of the file, and a row is padded with zeros to a whole chunk.
 
 use super::decode::{Panel, ieee};
-use super::exact::{CHUNKS_PER_VISIT, Visitor};
+use super::exact::{self, CHAINS, CHUNKS_PER_VISIT, STEPS, Visitor};
 use super::layout::{Builder, CHUNK};
-use super::simd::Simd;
+use super::simd::{CACHE_LINE, STREAM_DISTANCE, Simd};
 use crate::DType;
 use bytemuck::cast_slice;
 
@@ -27,5 +27,38 @@ pub fn expand<S: Simd>(simd: S, dtype: DType, panel: Panel, visit: &mut Visitor)
             }
         }
         visit(cast_slice(chunks[..words.len() * per_word / CHUNK].as_flattened()));
+    }
+}
+
+/// [`exact::accumulate`] on a panel of 16-bit weights where it lies, so that memory streams while the tokens meet it.
+#[inline(always)]
+pub fn accumulate<S: Simd>(
+    simd: S,
+    dtype: DType,
+    panel: Panel,
+    x: &[[f32; CHUNK]],
+    sums: &mut [f32],
+    compensations: &mut [f32],
+) {
+    let (tokens, word_bytes) = (sums.len() / S::LANES, size_of::<S::Ints>());
+    let (visits, stride) = (cast_slice(panel.words).as_chunks::<STEPS>().0, word_bytes.div_ceil(exact::passes(tokens)));
+    for (chunks, x) in visits.chunks(CHUNKS_PER_VISIT).zip(x.chunks(CHUNKS_PER_VISIT * tokens)) {
+        // Each pass over these words asks for its share of those to come.
+        let mut ahead = chunks.as_ptr().cast::<u8>().wrapping_add(STREAM_DISTANCE);
+        exact::accumulate(
+            simd,
+            chunks,
+            #[inline(always)]
+            |&word| -> [_; CHAINS] {
+                for line in 0..word_bytes.div_ceil(CACHE_LINE) {
+                    simd.prefetch(ahead.wrapping_add(line * CACHE_LINE));
+                }
+                ahead = ahead.wrapping_add(stride);
+                [ieee(simd, dtype, word), ieee(simd, dtype, simd.shift_right(word, 16))]
+            },
+            x,
+            sums,
+            compensations,
+        );
     }
 }

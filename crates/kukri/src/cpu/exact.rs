@@ -12,7 +12,9 @@ pub type Visitor<'a> = dyn FnMut(&[f32]) + 'a;
 pub const CHUNKS_PER_VISIT: usize = 4;
 
 /// Independent sums for each token, to cover the latency of a multiply-add.
-const CHAINS: usize = 2;
+pub const CHAINS: usize = 2;
+/// In a chunk. Each has a column for every chain.
+pub const STEPS: usize = CHUNK / CHAINS;
 /// The tokens that share each load of a weight.
 const TOGETHER: usize = 4;
 
@@ -50,20 +52,33 @@ pub fn expand<S: Simd, C: Codes, const GROUPS: usize>(simd: S, codes: &C, panel:
 
 /// Adds the chunks' product with each token to `sums`. Kahan's `compensations` keep the error from growing with K.
 ///
-/// `x` holds every token's first chunk, then their second...
+/// `read` gives the weights of a step's columns. `x` holds every token's first chunk, then their second...
 #[inline(always)]
-pub fn accumulate<S: Simd>(simd: S, chunks: &[f32], x: &[[f32; CHUNK]], sums: &mut [f32], compensations: &mut [f32]) {
+pub fn accumulate<S: Simd, Step>(
+    simd: S,
+    chunks: &[[Step; STEPS]],
+    mut read: impl FnMut(&Step) -> [S::Floats; CHAINS],
+    x: &[[f32; CHUNK]],
+    sums: &mut [f32],
+    compensations: &mut [f32],
+) {
     let (sums, compensations) = (cast_slice_mut(sums), cast_slice_mut(compensations));
-    let chunks = cast_slice(chunks).as_chunks().0;
-    let done = add_chunks::<S, TOGETHER>(simd, chunks, x, 0, sums, compensations);
-    add_chunks::<S, 1>(simd, chunks, x, done, sums, compensations);
+    let done = add_chunks::<S, _, TOGETHER>(simd, chunks, &mut read, x, 0, sums, compensations);
+    let done = add_chunks::<S, _, 2>(simd, chunks, &mut read, x, done, sums, compensations);
+    add_chunks::<S, _, 1>(simd, chunks, &mut read, x, done, sums, compensations);
+}
+
+/// How often [`accumulate`] reads each step.
+pub fn passes(tokens: usize) -> usize {
+    tokens / TOGETHER + (tokens % TOGETHER).div_ceil(2)
 }
 
 /// Takes `TOKENS` at a time from the `first` on, and returns where that ended.
 #[inline(always)]
-fn add_chunks<S: Simd, const TOKENS: usize>(
+fn add_chunks<S: Simd, Step, const TOKENS: usize>(
     simd: S,
-    chunks: &[[S::Floats; CHUNK]],
+    chunks: &[[Step; STEPS]],
+    read: &mut impl FnMut(&Step) -> [S::Floats; CHAINS],
     x: &[[f32; CHUNK]],
     mut first: usize,
     sums: &mut [S::Floats],
@@ -75,7 +90,8 @@ fn add_chunks<S: Simd, const TOKENS: usize>(
         let mut chains = [*compensations, [simd.splat(0.0); TOKENS]];
         for (index, weights) in chunks.iter().enumerate() {
             let x = &x[index * width + first..][..TOKENS];
-            for (step, weights) in weights.as_chunks::<CHAINS>().0.iter().enumerate() {
+            for (step, weights) in weights.iter().enumerate() {
+                let weights = read(weights);
                 for chain in 0..CHAINS {
                     for (sum, x) in chains[chain].iter_mut().zip(x) {
                         *sum = simd.mul_add(weights[chain], simd.splat(x[step * CHAINS + chain]), *sum);

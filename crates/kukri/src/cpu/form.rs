@@ -8,7 +8,6 @@ use super::layout::CHUNK;
 use super::pool::Crew;
 use super::quantize::{Quantized, Rounding};
 use super::refine::{self, DRAFT, Sample};
-use super::scratch::Vectors;
 use super::weights::Weights;
 use crate::{Precision, Result};
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -127,14 +126,7 @@ impl Form {
             Form::Bf16 => {
                 bf16::multiply(kernels.unit.expect(CHOSEN), kernels, panels, cast_slice(x), cast_slice_mut(sums))
             }
-            Form::F32 => {
-                let (mut x, mut compensations) = (cast_slice(x), Vectors::zeroed(sums.len()));
-                kernels.expand(panel, |chunks| {
-                    let count = chunks.len() / (CHUNK * kernels.lanes) * (sums.len() / kernels.lanes);
-                    let x = x.split_off(..count).expect("x has K columns");
-                    kernels.common.accumulate(chunks, x, sums, &mut compensations);
-                });
-            }
+            Form::F32 => kernels.multiply_exactly(panel, cast_slice(x), sums),
         }
     }
 }

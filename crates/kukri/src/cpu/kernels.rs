@@ -10,6 +10,7 @@ use super::int16::{self, Stretch};
 use super::layer::functions::activate;
 use super::layout::{CHUNK, Layout, groups_per_chunk};
 use super::quantize::{Quantized, Rounding, quantize};
+use super::scratch::Vectors;
 use super::simd::{Simd, vectorized};
 use super::{dense, int8, packed};
 use crate::{Activation, DType, Format};
@@ -62,6 +63,11 @@ pub trait Int16: Send + Sync {
 
 trait Expand: Send + Sync {
     fn expand(&self, panel: Panel, visit: &mut Visitor);
+
+    /// Says whether it could do [`exact::accumulate`] on the panel as it is, at less cost than expanding it.
+    fn try_accumulate(&self, _: Panel, _x: &[[f32; CHUNK]], _sums: &mut [f32], _compensations: &mut [f32]) -> bool {
+        false
+    }
 }
 
 impl Kernels {
@@ -76,6 +82,18 @@ impl Kernels {
     /// Calls `visit` on the exact weights of a few chunks at a time, from left to right.
     pub fn expand(&self, panel: Panel, mut visit: impl FnMut(&[f32])) {
         self.family.expand(panel, &mut visit);
+    }
+
+    /// Turns `sums`, which are zeros, into the exact weights' product with each token.
+    pub fn multiply_exactly(&self, panel: Panel, mut x: &[[f32; CHUNK]], sums: &mut [f32]) {
+        let mut compensations = Vectors::zeroed(sums.len());
+        if !self.family.try_accumulate(panel, x, sums, &mut compensations) {
+            self.expand(panel, |chunks| {
+                let count = chunks.len() / (CHUNK * self.lanes) * (sums.len() / self.lanes);
+                let x = x.split_off(..count).expect("x has K columns");
+                self.common.accumulate(chunks, x, sums, &mut compensations);
+            });
+        }
     }
 }
 
@@ -191,6 +209,16 @@ impl<S: Simd> Expand for Dense<S> {
             DType::F32 => vectorized!(simd, dense::expand(simd, DType::F32, panel, visit)),
         }
     }
+
+    fn try_accumulate(&self, panel: Panel, x: &[[f32; CHUNK]], sums: &mut [f32], compensations: &mut [f32]) -> bool {
+        let simd = self.0;
+        match self.1 {
+            DType::F16 => vectorized!(simd, dense::accumulate(simd, DType::F16, panel, x, sums, compensations)),
+            DType::Bf16 => vectorized!(simd, dense::accumulate(simd, DType::Bf16, panel, x, sums, compensations)),
+            DType::F32 => return false,
+        }
+        true
+    }
 }
 
 impl<S: Simd> Int16 for Dense<S> {
@@ -217,7 +245,8 @@ impl<S: Simd> Common for S {
     }
 
     fn accumulate(&self, chunks: &[f32], x: &[[f32; CHUNK]], sums: &mut [f32], compensations: &mut [f32]) {
-        vectorized!(*self, exact::accumulate(*self, chunks, x, sums, compensations))
+        let chunks = bytemuck::cast_slice(chunks).as_chunks().0.as_chunks().0;
+        vectorized!(*self, exact::accumulate(*self, chunks, |&step| step, x, sums, compensations))
     }
 
     fn activate(&self, activation: Activation, values: &mut [f32]) {

@@ -33,7 +33,7 @@ pub const RUN_WORDS: usize = 8;
 pub type Run = [u8; 4 * RUN_WORDS];
 
 /// How many bytes ahead [`Simd::stream`] prefetches. On Zen 5, 8 KiB read 10% faster than 4 KiB.
-const STREAM_DISTANCE: usize = 8192;
+pub const STREAM_DISTANCE: usize = 8192;
 pub const CACHE_LINE: usize = 64;
 
 /// Four int8 activations: what a lane's four bytes of codes meet in one step.
