@@ -1,16 +1,13 @@
 //! Walks a panel and hands each chunk's codes, scales and offsets to a kernel.
 
 use super::codes::{ChunkWords, Codes};
-use super::layout::{
-    CHUNK, FactorLayout, Integers, Layout, MAX_GROUPS_PER_CHUNK, Numbers, PAIR, QUADS, SPAN, Span, per_field,
-};
+use super::layout::{CHUNK, FactorLayout, Integers, Layout, Numbers, PAIR, QUADS, SPAN, Span, per_field};
 use super::simd::Simd;
 use crate::DType;
 use kukri_formats::description::{FloatKind, Home};
 
 /// The most words that a chunk starts with.
 const MAX_WORDS: usize = 8;
-const MAX_GROUPS_PER_SPAN: usize = MAX_GROUPS_PER_CHUNK * SPAN / CHUNK;
 
 /// A packed row for each lane. A matrix's last panel is padded with rows whose results are dropped.
 #[derive(Clone, Copy)]
@@ -45,15 +42,15 @@ pub enum ZeroPoints {
     Kept,
     /// They become offsets, which rounds differently, and leaves [`Codes::zero`] as every group's zero.
     Folded,
+    /// It has none, and no offsets.
+    Absent,
 }
 
 /// A float for each group of a span.
-type Groups<S> = [<S as Simd>::Floats; MAX_GROUPS_PER_SPAN];
-
-struct Factors<S: Simd> {
-    zeros: Groups<S>,
-    scales: Groups<S>,
-    offsets: Groups<S>,
+struct Factors<S: Simd, const GROUPS: usize> {
+    zeros: [[S::Floats; GROUPS]; SPAN / CHUNK],
+    scales: [[S::Floats; GROUPS]; SPAN / CHUNK],
+    offsets: [[S::Floats; GROUPS]; SPAN / CHUNK],
 }
 
 /// Calls `visit` on each chunk from left to right. `GROUPS` is that of the panel's layout.
@@ -70,10 +67,10 @@ pub fn for_each_chunk<S: Simd, C: Codes, const GROUPS: usize, const BRIEF: bool>
 ) {
     let (layout, sharing, code_zero) = (panel.layout, panel.layout.sharing, simd.splat(codes.zero() as f32));
     // These stand in a format that lacks one. Adding -0.0 changes no value, not even the sign of a zero.
-    let mut factors = Factors::<S> {
-        zeros: [simd.splat(0.0); MAX_GROUPS_PER_SPAN],
-        scales: [simd.splat(1.0); MAX_GROUPS_PER_SPAN],
-        offsets: [simd.splat(-0.0); MAX_GROUPS_PER_SPAN],
+    let mut factors = Factors::<S, GROUPS> {
+        zeros: [[simd.splat(0.0); _]; _],
+        scales: [[simd.splat(1.0); _]; _],
+        offsets: [[simd.splat(-0.0); _]; _],
     };
     let [header, pairs] = [panel.header, panel.words].map(bytemuck::cast_slice::<_, S::Ints>);
     let mut chunks_left = panel.columns / CHUNK;
@@ -97,15 +94,15 @@ pub fn for_each_chunk<S: Simd, C: Codes, const GROUPS: usize, const BRIEF: bool>
                     own[index] = simd.stream_nth(word, index);
                 }
                 let groups = if GROUPS == 1 { (chunk >> sharing) % (SPAN / CHUNK) } else { chunk };
-                let mut zeros = factors.zeros.as_chunks().0[groups];
+                let mut zeros = factors.zeros[groups];
                 for zero in &mut zeros {
                     *zero = if zero_points == ZeroPoints::Kept { simd.add(*zero, code_zero) } else { code_zero };
                 }
                 visit(Chunk {
                     codes: codes.read(simd, ChunkWords { own: &own, pair, index: half * SPAN / CHUNK + chunk }),
                     zeros,
-                    scales: factors.scales.as_chunks().0[groups],
-                    offsets: factors.offsets.as_chunks().0[groups],
+                    scales: factors.scales[groups],
+                    offsets: factors.offsets[groups],
                 });
             }
         }
@@ -127,7 +124,7 @@ impl<S: Simd> Homes<'_, S> {
         simd: S,
         numbers: &Numbers,
         (bits, per_field): (u32, usize),
-        groups: &mut Groups<S>,
+        groups: &mut [S::Floats],
         convert: impl Fn(S::Ints) -> S::Floats,
     ) {
         let words = self.of(numbers);
@@ -146,7 +143,7 @@ impl<S: Simd> Homes<'_, S> {
     }
 }
 
-impl<S: Simd> Factors<S> {
+impl<S: Simd, const GROUPS: usize> Factors<S, GROUPS> {
     #[inline(always)]
     fn read_apart(&mut self, simd: S, span: &Span, homes: Homes<S>, zero_points: ZeroPoints) {
         simd.run_apart(
@@ -157,17 +154,22 @@ impl<S: Simd> Factors<S> {
 
     #[inline(always)]
     fn read(&mut self, simd: S, span: &Span, homes: Homes<S>, zero_points: ZeroPoints) {
+        let [zeros, scales, offsets] =
+            [self.zeros.as_flattened_mut(), self.scales.as_flattened_mut(), self.offsets.as_flattened_mut()];
         if let Some(scale) = &span.scale {
-            read_factor(simd, scale, homes, &mut self.scales);
+            read_factor(simd, scale, homes, scales);
+        }
+        if zero_points == ZeroPoints::Absent {
+            return;
         }
         if let Some(offset) = &span.offset {
-            read_factor(simd, offset, homes, &mut self.offsets);
+            read_factor(simd, offset, homes, offsets);
         }
         if let Some(zero) = &span.zero {
-            read_integers(simd, zero, simd.splat(1.0), homes, &mut self.zeros);
+            read_integers(simd, zero, simd.splat(1.0), homes, zeros);
             if zero_points == ZeroPoints::Folded {
-                let pairs = self.zeros.iter().zip(&self.scales).take(zero.numbers.fields.len() * per_field(8));
-                for (offset, (&zero, &scale)) in self.offsets.iter_mut().zip(pairs) {
+                let pairs = zeros.iter().zip(&*scales).take(zero.numbers.fields.len() * per_field(8));
+                for (offset, (&zero, &scale)) in offsets.iter_mut().zip(pairs) {
                     *offset = simd.sub(simd.splat(0.0), simd.mul(zero, scale));
                 }
             }
@@ -176,7 +178,7 @@ impl<S: Simd> Factors<S> {
 }
 
 #[inline(always)]
-fn read_factor<S: Simd>(simd: S, factor: &FactorLayout, homes: Homes<S>, groups: &mut Groups<S>) {
+fn read_factor<S: Simd>(simd: S, factor: &FactorLayout, homes: Homes<S>, groups: &mut [S::Floats]) {
     if let Some(multipliers) = &factor.multipliers {
         let shared = float(simd, factor.kind, factor.floats.fields[0].read(simd, homes.of(&factor.floats)));
         return read_integers(simd, multipliers, simd.mul(shared, simd.splat(factor.constant)), homes, groups);
@@ -192,7 +194,7 @@ fn read_factor<S: Simd>(simd: S, factor: &FactorLayout, homes: Homes<S>, groups:
 }
 
 #[inline(always)]
-fn read_floats<S: Simd>(simd: S, kind: FloatKind, factor: &FactorLayout, homes: Homes<S>, groups: &mut Groups<S>) {
+fn read_floats<S: Simd>(simd: S, kind: FloatKind, factor: &FactorLayout, homes: Homes<S>, groups: &mut [S::Floats]) {
     let bits = if let FloatKind::Ieee(dtype) = kind { 8 * dtype.size() as u32 } else { 8 };
     let constant = simd.splat(factor.constant);
     homes.read(
@@ -207,7 +209,7 @@ fn read_floats<S: Simd>(simd: S, kind: FloatKind, factor: &FactorLayout, homes: 
 
 /// Each group's integer, `times` a float.
 #[inline(always)]
-fn read_integers<S: Simd>(simd: S, integers: &Integers, times: S::Floats, homes: Homes<S>, groups: &mut Groups<S>) {
+fn read_integers<S: Simd>(simd: S, integers: &Integers, times: S::Floats, homes: Homes<S>, groups: &mut [S::Floats]) {
     let Integers { ref numbers, bits, step, bias } = *integers;
     let (mask, step, bias) = (simd.splat_int((1 << bits) - 1), simd.splat(step), simd.splat(-bias));
     homes.read(

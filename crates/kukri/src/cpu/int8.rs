@@ -37,7 +37,7 @@ pub fn multiply<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool, const
         simd,
         family,
         panel,
-        ZeroPoints::Folded,
+        if LEANS { ZeroPoints::Folded } else { ZeroPoints::Absent },
         #[inline(always)]
         |mut chunk| {
             for group in 0..GROUPS {

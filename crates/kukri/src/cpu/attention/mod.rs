@@ -10,7 +10,7 @@ mod multiply;
 mod operands;
 mod softmax;
 
-use super::pool::Turn;
+use super::pool::{Turn, thread_count};
 use super::simd::{MAX_LANES, Simd, Strip};
 use crate::{Result, backend::AttentionOperands};
 use block::Block;
@@ -36,17 +36,21 @@ const TASKS: usize = 128;
 /// One thread adds up a block's splits, which must stay a small part of the work.
 const MOST_SPLITS: usize = 32;
 
+/// With this many, a thread takes all of a block's splits, so that their results never cross to another core.
+const BLOCKS_PER_THREAD: usize = 4;
+
 pub fn run<S: Simd>(simd: S, op: &AttentionOp, operands: &AttentionOperands, turn: &Turn) -> Result<()> {
     let call = Call::new(simd, op, operands, turn);
     let blocks = Block::count(&call);
     // Tiles are dealt to the splits by their absolute position, so more keys only add to each split's end.
     let splits = (TASKS / if op.queries <= MOST_DRAFT_QUERIES { op.kv_heads } else { blocks }).clamp(1, MOST_SPLITS);
-    let used = splits.min(op.keys.div_ceil(TILE));
-    if used <= 1 {
+    let keys = (0..op.batch).map(|entry| call.lengths(entry)[1]).fold(0, usize::max);
+    let used = splits.min(keys.div_ceil(TILE));
+    if used <= 1 || blocks >= BLOCKS_PER_THREAD * thread_count() {
         turn.for_each(blocks, |index| {
             let block = Block::new(&call, index);
             // SAFETY: each block is one task's.
-            unsafe { block.finish(simd, block.attend(simd, 0, 1).into_iter()) }
+            unsafe { block.finish(simd, (0..used).filter_map(|split| block.attend(simd, split, splits))) }
         });
         return Ok(());
     }
