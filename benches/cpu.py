@@ -4,20 +4,23 @@ import argparse
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
 from models import HERE, Test, choices, model_file, output
 from sides import MAX_ERROR, Worker, log
-from suites import GGML_TYPES
+from suites import DENSE_TYPES, GGML_TYPES
 from tables import line, table
 
 GROUPS = ("decode", "verify", "prompt", "deep", "products")
 MODEL_TYPES = "q4_k_m,q4_0,q8_0,iq4_xs"
 DRAFTS = (2, 4, 8, 16)
 DEPTH = 8192
+# Decoding is brief, and follows the bandwidth, which drifts most: it takes this many turns a round.
+DECODE_TURNS = 5
+PRODUCT_TYPES = (*GGML_TYPES, "tq1_0", "tq2_0", *DENSE_TYPES)
 PRODUCT_TOKENS = (1, 8, 512)
 PRODUCT_SHAPE = (4096, 2048)
 PRODUCT_MILLISECONDS = 40
@@ -71,8 +74,8 @@ class Bench:
         return line(name, values, result.gain, *targets)
 
     def decode(self, file: Path) -> Iterator[list[str]]:
-        test = Test("decode", 8)
-        yield self.rate_line("decode", test, self.rate(file, test, 3), 1.15, 0)
+        test, longer = Test("decode", 8), replace(self, rounds=DECODE_TURNS * self.rounds)
+        yield self.rate_line("decode", test, longer.rate(file, test, 3), 1.15, 0)
         runs = (self.kukri_rows("verify-bench -nv 1 -d 16 -m", file) for _ in range(self.rounds))
         share = median(rows[0]["limit_share"] for rows in runs)
         yield ["decode, share of the bandwidth", "-", "-", f"{share:.0%}", "88%", "92%", ""]
@@ -133,7 +136,7 @@ def main() -> None:
     parser.add_argument("--model", default="llama-3.2-1b", help="as in `kukri synth`")
     parser.add_argument("--types", default=MODEL_TYPES, help="of that model")
     parser.add_argument("--gguf", type=Path, nargs="+", help="files in place of that model")
-    parser.add_argument("--product-types", default=",".join(GGML_TYPES))
+    parser.add_argument("--product-types", default=",".join(PRODUCT_TYPES))
     parser.add_argument("--rows", type=choices(GROUPS), default=GROUPS, help=",".join(GROUPS))
     parser.add_argument("--rounds", type=int, default=3, help="turns that each side takes")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))

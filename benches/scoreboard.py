@@ -37,7 +37,7 @@ PARTS = {
     "python": Part("from_python.py", ("kukri",)),
     "vulkan": Part("vulkan.py"),
     "cpu": Part("cpu.py --rows decode,verify,prompt,deep"),
-    "cpu products": Part("cpu.py --rows products"),
+    "cpu products": Part("cpu.py --rows products --rounds 7"),
     "kernels": Part("compare.py", ("kukri", "folder"), is_summarized=True),
 }
 
