@@ -1,13 +1,10 @@
 //! Walks a panel and hands each chunk's codes, scales and offsets to a kernel.
 
-use super::codes::{ChunkWords, Codes};
+use super::codes::{Codes, SpanWords};
 use super::layout::{CHUNK, FactorLayout, Integers, Layout, Numbers, PAIR, QUADS, SPAN, Span, per_field};
 use super::simd::Simd;
 use crate::DType;
 use kukri_formats::description::{FloatKind, Home};
-
-/// The most words that a chunk starts with.
-const MAX_WORDS: usize = 8;
 
 /// A packed row for each lane. A matrix's last panel is padded with rows whose results are dropped.
 #[derive(Clone, Copy)]
@@ -73,7 +70,7 @@ pub fn for_each_chunk<S: Simd, C: Codes, const GROUPS: usize, const BRIEF: bool>
         offsets: [[simd.splat(-0.0); _]; _],
     };
     let [header, pairs] = [panel.header, panel.words].map(bytemuck::cast_slice::<_, S::Ints>);
-    let mut chunks_left = panel.columns / CHUNK;
+    let (mut chunks_left, mut prepared) = (panel.columns / CHUNK, [[simd.splat_int(0); _]; _]);
     for pair in pairs.chunks(layout.pair.packed_words()) {
         for (half, span) in layout.spans.iter().enumerate().take(chunks_left.div_ceil(SPAN / CHUNK)) {
             let count = chunks_left.min(SPAN / CHUNK);
@@ -84,14 +81,17 @@ pub fn for_each_chunk<S: Simd, C: Codes, const GROUPS: usize, const BRIEF: bool>
             } else {
                 factors.read_apart(simd, span, homes, zero_points);
             }
-            let mut rest = &pair[span.chunks[0]..];
-            for chunk in 0..count {
-                if !C::IS_REGULAR {
-                    rest = &pair[span.chunks[chunk]..];
-                }
-                let mut own = [simd.splat_int(0); MAX_WORDS];
-                for (index, word) in rest.split_off(..C::WORDS).expect("a panel has whole chunks").iter().enumerate() {
-                    own[index] = simd.stream_nth(word, index);
+            let (first, mut rest) = (half * SPAN / CHUNK, &pair[span.chunks[0]..]);
+            if !C::IS_REGULAR {
+                codes.prepare(simd, SpanWords { pair, chunks: &span.chunks[..count], first }, &mut prepared);
+            }
+            for (chunk, prepared) in prepared.iter().enumerate().take(count) {
+                let mut words = [simd.splat_int(0); _];
+                if C::IS_REGULAR {
+                    let next = rest.split_off(..C::WORDS).expect("a panel has whole chunks");
+                    for (index, word) in next.iter().enumerate() {
+                        words[index] = simd.stream_nth(word, index);
+                    }
                 }
                 let groups = if GROUPS == 1 { (chunk >> sharing) % (SPAN / CHUNK) } else { chunk };
                 let mut zeros = factors.zeros[groups];
@@ -99,7 +99,7 @@ pub fn for_each_chunk<S: Simd, C: Codes, const GROUPS: usize, const BRIEF: bool>
                     *zero = if zero_points == ZeroPoints::Kept { simd.add(*zero, code_zero) } else { code_zero };
                 }
                 visit(Chunk {
-                    codes: codes.read(simd, ChunkWords { own: &own, pair, index: half * SPAN / CHUNK + chunk }),
+                    codes: codes.read(simd, if C::IS_REGULAR { &words } else { prepared }),
                     zeros,
                     scales: factors.scales[groups],
                     offsets: factors.offsets[groups],
@@ -211,7 +211,18 @@ fn read_floats<S: Simd>(simd: S, kind: FloatKind, factor: &FactorLayout, homes: 
 #[inline(always)]
 fn read_integers<S: Simd>(simd: S, integers: &Integers, times: S::Floats, homes: Homes<S>, groups: &mut [S::Floats]) {
     let Integers { ref numbers, bits, step, bias } = *integers;
-    let (mask, step, bias) = (simd.splat_int((1 << bits) - 1), simd.splat(step), simd.splat(-bias));
+    let mask = simd.splat_int((1 << bits) - 1);
+    if step == 1.0 && bias == 0.0 {
+        return homes.read(
+            simd,
+            numbers,
+            (bits, per_field(8)),
+            groups,
+            #[inline(always)]
+            |number| simd.mul(times, simd.to_floats(simd.and(number, mask))),
+        );
+    }
+    let (step, bias) = (simd.splat(step), simd.splat(-bias));
     homes.read(
         simd,
         numbers,

@@ -5,7 +5,7 @@ use super::exact::{self, CHAINS, CHUNKS_PER_VISIT, STEPS, Visitor};
 use super::layout::{Builder, CHUNK};
 use super::simd::{CACHE_LINE, STREAM_DISTANCE, Simd};
 use crate::DType;
-use bytemuck::cast_slice;
+use bytemuck::{bytes_of, cast_slice};
 
 pub fn place(builder: &mut Builder, first_column: usize) {
     for column in first_column..first_column + CHUNK {
@@ -30,11 +30,10 @@ pub fn expand<S: Simd>(simd: S, dtype: DType, panel: Panel, visit: &mut Visitor)
     }
 }
 
-/// [`exact::accumulate`] on a panel of 16-bit weights where it lies, so that memory streams while the tokens meet it.
+/// [`exact::accumulate`] on a panel of `F16` or else bf16 where it lies, so that memory streams while the tokens meet it.
 #[inline(always)]
-pub fn accumulate<S: Simd>(
+pub fn accumulate<S: Simd, const F16: bool>(
     simd: S,
-    dtype: DType,
     panel: Panel,
     x: &[[f32; CHUNK]],
     sums: &mut [f32],
@@ -45,16 +44,21 @@ pub fn accumulate<S: Simd>(
     for (chunks, x) in visits.chunks(CHUNKS_PER_VISIT).zip(x.chunks(CHUNKS_PER_VISIT * tokens)) {
         // Each pass over these words asks for its share of those to come.
         let mut ahead = chunks.as_ptr().cast::<u8>().wrapping_add(STREAM_DISTANCE);
-        exact::accumulate(
+        exact::accumulate::<S, S::Ints, F16>(
             simd,
             chunks,
             #[inline(always)]
-            |&word| -> [_; CHAINS] {
+            |word| -> [_; CHAINS] {
                 for line in 0..word_bytes.div_ceil(CACHE_LINE) {
                     simd.prefetch(ahead.wrapping_add(line * CACHE_LINE));
                 }
                 ahead = ahead.wrapping_add(stride);
-                [ieee(simd, dtype, word), ieee(simd, dtype, simd.shift_right(word, 16))]
+                // Parting a word's two f16 would cost more than converting them.
+                if F16 {
+                    [simd.f16s(bytes_of(word)), simd.f16s(&bytes_of(word)[word_bytes / 2..])]
+                } else {
+                    [ieee(simd, DType::Bf16, *word), ieee(simd, DType::Bf16, simd.shift_right(*word, 16))]
+                }
             },
             x,
             sums,

@@ -3,8 +3,8 @@
 use super::codes::Codes;
 use super::decode::{Panel, ZeroPoints, for_each_chunk};
 use super::layout::{CHUNK, QUADS};
-use super::simd::Simd;
-use bytemuck::{cast_slice, cast_slice_mut};
+use super::simd::{MAX_LANES, Simd};
+use bytemuck::{bytes_of, cast, cast_slice, cast_slice_mut};
 
 /// Takes the next few chunks of a panel, as a vector for each column: enough that the call costs little, and few enough
 /// to stay in the first cache.
@@ -52,9 +52,10 @@ pub fn expand<S: Simd, C: Codes, const GROUPS: usize>(simd: S, codes: &C, panel:
 
 /// Adds the chunks' product with each token to `sums`. Kahan's `compensations` keep the error from growing with K.
 ///
-/// `read` gives the weights of a step's columns. `x` holds every token's first chunk, then their second...
+/// `read` gives the weights of a step's columns: a vector for each, or if they are `PAIRED` both of the first row, then
+/// both of the second... The bits are the same. `x` holds every token's first chunk, then their second...
 #[inline(always)]
-pub fn accumulate<S: Simd, Step>(
+pub fn accumulate<S: Simd, Step, const PAIRED: bool>(
     simd: S,
     chunks: &[[Step; STEPS]],
     mut read: impl FnMut(&Step) -> [S::Floats; CHAINS],
@@ -63,9 +64,9 @@ pub fn accumulate<S: Simd, Step>(
     compensations: &mut [f32],
 ) {
     let (sums, compensations) = (cast_slice_mut(sums), cast_slice_mut(compensations));
-    let done = add_chunks::<S, _, TOGETHER>(simd, chunks, &mut read, x, 0, sums, compensations);
-    let done = add_chunks::<S, _, 2>(simd, chunks, &mut read, x, done, sums, compensations);
-    add_chunks::<S, _, 1>(simd, chunks, &mut read, x, done, sums, compensations);
+    let done = add_chunks::<S, _, PAIRED, TOGETHER>(simd, chunks, &mut read, x, 0, sums, compensations);
+    let done = add_chunks::<S, _, PAIRED, 2>(simd, chunks, &mut read, x, done, sums, compensations);
+    add_chunks::<S, _, PAIRED, 1>(simd, chunks, &mut read, x, done, sums, compensations);
 }
 
 /// How often [`accumulate`] reads each step.
@@ -75,7 +76,7 @@ pub fn passes(tokens: usize) -> usize {
 
 /// Takes `TOKENS` at a time from the `first` on, and returns where that ended.
 #[inline(always)]
-fn add_chunks<S: Simd, Step, const TOKENS: usize>(
+fn add_chunks<S: Simd, Step, const PAIRED: bool, const TOKENS: usize>(
     simd: S,
     chunks: &[[Step; STEPS]],
     read: &mut impl FnMut(&Step) -> [S::Floats; CHAINS],
@@ -85,27 +86,41 @@ fn add_chunks<S: Simd, Step, const TOKENS: usize>(
     compensations: &mut [S::Floats],
 ) -> usize {
     let width = sums.len();
-    let totals = sums[first..].as_chunks_mut::<TOKENS>().0.iter_mut().zip(compensations[first..].as_chunks_mut().0);
+    let totals = sums[first..].as_chunks_mut::<TOKENS>().0.iter_mut().zip(compensations[first..].chunks_mut(TOKENS));
     for (sums, compensations) in totals {
-        let mut chains = [*compensations, [simd.splat(0.0); TOKENS]];
+        let mut chains = [[simd.splat(0.0); CHAINS]; TOKENS];
         for (index, weights) in chunks.iter().enumerate() {
             let x = &x[index * width + first..][..TOKENS];
             for (step, weights) in weights.iter().enumerate() {
                 let weights = read(weights);
-                for chain in 0..CHAINS {
-                    for (sum, x) in chains[chain].iter_mut().zip(x) {
-                        *sum = simd.mul_add(weights[chain], simd.splat(x[step * CHAINS + chain]), *sum);
+                for (chains, x) in chains.iter_mut().zip(x) {
+                    let pair: [f32; CHAINS] = x.as_chunks().0[step];
+                    let pairs = simd.f32s(bytes_of(&[cast::<_, f64>(pair); MAX_LANES / CHAINS]));
+                    for chain in 0..CHAINS {
+                        let x = if PAIRED { pairs } else { simd.splat(pair[chain]) };
+                        chains[chain] = simd.mul_add(weights[chain], x, chains[chain]);
                     }
                 }
             }
         }
         first += TOKENS;
         for token in 0..TOKENS {
-            let term = simd.add(chains[0][token], chains[1][token]);
+            let [even, odd] = if PAIRED { unpair(simd, chains[token]) } else { chains[token] };
+            let term = simd.add(simd.add(even, odd), compensations[token]);
             let total = simd.add(sums[token], term);
             compensations[token] = simd.sub(term, simd.sub(total, sums[token]));
             sums[token] = total;
         }
     }
     first
+}
+
+#[inline(always)]
+fn unpair<S: Simd>(simd: S, paired: [S::Floats; CHAINS]) -> [S::Floats; CHAINS] {
+    let mut apart = [simd.splat(0.0); CHAINS];
+    let (evens, odds) = cast_slice_mut::<_, f32>(&mut apart).split_at_mut(S::LANES);
+    for (lane, &pair) in cast_slice::<_, [f32; CHAINS]>(&paired).iter().enumerate() {
+        [evens[lane], odds[lane]] = pair;
+    }
+    apart
 }

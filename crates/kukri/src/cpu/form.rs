@@ -70,9 +70,10 @@ impl Form {
         let Some(int8) = weights.kernels.int8.as_ref().filter(|_| op.options.precision == Precision::Fast) else {
             return Ok((of_prompts.filter(|_| tokens >= MIN_INT16_TOKENS).unwrap_or(Form::F32), None));
         };
-        let (sample, rounded) =
-            (Sample { weights, int8, matrix }, |limbs| Form::Int8 { rounding: int8.rounding, limbs });
+        let sample = Sample { weights, int8, matrix };
         let verdict = sample.verdict(sequence_len(op), tokens, crew)?;
+        let rounding = int8.limited.filter(|_| verdict.takes_limited).unwrap_or(int8.rounding);
+        let rounded = |limbs| Form::Int8 { rounding, limbs };
         Ok(match of_prompts.filter(|_| verdict.takes_bf16 && tokens >= MIN_BF16_TOKENS) {
             Some(form) => (form, None),
             None if verdict.needs_remainders => (rounded(refine::LIMBS), sample.is_worth_trying().then_some(sample)),
@@ -121,7 +122,9 @@ impl Form {
     pub fn multiply(self, kernels: &Kernels, panels: &[Panel], x: &[u32], sums: &mut [f32]) {
         let panel = panels[0];
         match self {
-            Form::Int8 { .. } => kernels.int8.as_ref().expect(CHOSEN).family.multiply(panel, cast_slice(x), sums),
+            Form::Int8 { rounding, .. } => {
+                kernels.int8.as_ref().expect(CHOSEN).family.multiply(rounding, panel, cast_slice(x), sums)
+            }
             Form::Int16 => kernels.int16.as_ref().expect(CHOSEN).multiply(panel, cast_slice(x), sums),
             Form::Bf16 => {
                 bf16::multiply(kernels.unit.expect(CHOSEN), kernels, panels, cast_slice(x), cast_slice_mut(sums))

@@ -10,20 +10,33 @@
 use super::codes::{Codes, each_byte};
 use super::decode::{Chunk, Panel, ZeroPoints, for_each_chunk};
 use super::layout::QUADS;
-use super::quantize::Quantized;
+use super::quantize::{Quantized, Rounding};
 use super::simd::Simd;
+use std::array::from_ref;
 
 /// The tokens whose dot products take turns, where each step waits for the one before.
 const TOGETHER: usize = 4;
 
+/// Whether codes of 8 bits may be taken as unsigned, which is faster, at the price of [`Rounding::largest_pair`].
+pub const fn may_limit_pairs<S: Simd, C: Codes>() -> bool {
+    S::SATURATES_PAIRS && C::BITS == 8 && C::IS_COARSE
+}
+
 /// What is added to codes so that [`Simd::dot`] can take them.
-pub const fn bias<S: Simd, C: Codes>() -> i32 {
-    if C::BITS == 8 && !S::SIGNED_BYTES { 128 } else { 0 }
+const fn bias<S: Simd, C: Codes>(limits_pairs: bool) -> i32 {
+    if C::BITS == 8 && (!S::SIGNED_BYTES || limits_pairs) { 128 } else { 0 }
+}
+
+/// That of the activations which [`multiply`] takes.
+pub fn rounding<S: Simd, C: Codes>(family: &C, groups: usize, pivot: i32, limits_pairs: bool) -> Rounding {
+    let bias = bias::<S, C>(limits_pairs);
+    let largest_pair = limits_pairs.then(|| i32::from(i16::MAX) / (family.largest() + bias));
+    Rounding { groups, pivot: pivot + bias, largest_pair }
 }
 
 /// Adds the panel's product with each token to `sums`. `x` holds every token's first chunk, then their second...
 #[inline(always)]
-pub fn multiply<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool, const BRIEF: bool>(
+pub fn multiply<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool, const LIMITED: bool, const BRIEF: bool>(
     simd: S,
     family: &C,
     pivot: i32,
@@ -44,18 +57,23 @@ pub fn multiply<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool, const
                 chunk.offsets[group] = simd.mul_add(pivot_value, chunk.scales[group], chunk.offsets[group]);
             }
             for codes in &mut chunk.codes {
-                *codes = simd.xor(*codes, simd.splat_int(each_byte(bias::<S, C>() as u32)));
+                *codes = simd.xor(*codes, simd.splat_int(each_byte(bias::<S, C>(LIMITED) as u32)));
             }
             let (x, mut done) = (x.next().expect("x has K columns"), 0);
-            if const { S::CHAINS_PRODUCTS && !BRIEF } {
-                done = add_chunk::<S, GROUPS, LEANS, TOGETHER>(simd, C::BITS, &chunk, x, sums);
+            // Limited pairs leave the room that codes of 7 bits would.
+            let bits = if LIMITED { 7 } else { C::BITS };
+            if const { S::IS_NATIVE && !S::CHAINS_PRODUCTS && !BRIEF } {
+                return add_chunk_late::<S, GROUPS, LEANS>(simd, bits, &chunk, x, sums);
             }
-            add_chunk::<S, GROUPS, LEANS, 1>(simd, C::BITS, &chunk, &x[done..], &mut sums[done..]);
+            if const { S::CHAINS_PRODUCTS && !BRIEF } {
+                done = add_chunk::<S, GROUPS, LEANS, TOGETHER>(simd, bits, &chunk, x, sums);
+            }
+            add_chunk::<S, GROUPS, LEANS, 1>(simd, bits, &chunk, &x[done..], &mut sums[done..]);
         },
     );
 }
 
-/// Takes `TOKENS` at a time, and returns how many that came to. The chunk's offsets are its groups' middles.
+/// Takes `TOKENS` at a time, and returns how many that came to.
 #[inline(always)]
 fn add_chunk<S: Simd, const GROUPS: usize, const LEANS: bool, const TOKENS: usize>(
     simd: S,
@@ -65,25 +83,73 @@ fn add_chunk<S: Simd, const GROUPS: usize, const LEANS: bool, const TOKENS: usiz
     sums: &mut [S::Floats],
 ) -> usize {
     for (x, sums) in x.as_chunks::<TOKENS>().0.iter().zip(sums.as_chunks_mut::<TOKENS>().0) {
-        let mut products = [simd.splat(-0.0); TOKENS];
-        for group in 0..GROUPS {
-            let quads = group * QUADS / GROUPS..(group + 1) * QUADS / GROUPS;
-            let (mut dots, mut codes) = ([simd.splat_int(0); TOKENS], [&x[0].codes[..]; TOKENS]);
-            for token in 0..TOKENS {
-                dots[token] = simd.splat_int(x[token].starts[group] as u32);
-                codes[token] = &x[token].codes[quads.clone()];
-            }
-            simd.dot(bits, &chunk.codes[quads], codes, &mut dots);
-            for (token, product) in products.iter_mut().enumerate() {
-                *product = simd.mul_add(chunk.scales[group], simd.to_floats(dots[token]), *product);
-                if LEANS {
-                    *product = simd.mul_add(chunk.offsets[group], simd.splat(x[token].sums[group]), *product);
-                }
-            }
-        }
+        let dots = dots(simd, bits, chunk, x);
         for token in 0..TOKENS {
-            sums[token] = simd.mul_add(products[token], simd.splat(x[token].scale), sums[token]);
+            add_scaled::<S, GROUPS, LEANS>(simd, chunk, dots[token], &x[token], &mut sums[token]);
         }
     }
     x.len() / TOKENS * TOKENS
+}
+
+/// The same for one token at a time, whose scaling follows the next one's dot products. Right behind its own it would
+/// wait in the processor's scheduler, and crowd those out: a tenth of the time on Zen 3.
+#[inline(always)]
+fn add_chunk_late<S: Simd, const GROUPS: usize, const LEANS: bool>(
+    simd: S,
+    bits: usize,
+    chunk: &Chunk<S, GROUPS>,
+    x: &[Quantized],
+    sums: &mut [S::Floats],
+) {
+    let [mut waiting] = dots(simd, bits, chunk, from_ref(&x[0]));
+    for (pair, sum) in x.windows(2).zip(&mut *sums) {
+        let [next] = dots(simd, bits, chunk, from_ref(&pair[1]));
+        add_scaled::<S, GROUPS, LEANS>(simd, chunk, waiting, &pair[0], sum);
+        waiting = next;
+    }
+    add_scaled::<S, GROUPS, LEANS>(simd, chunk, waiting, &x[x.len() - 1], &mut sums[x.len() - 1]);
+}
+
+/// Of each token with each group.
+#[inline(always)]
+fn dots<S: Simd, const GROUPS: usize, const TOKENS: usize>(
+    simd: S,
+    bits: usize,
+    chunk: &Chunk<S, GROUPS>,
+    x: &[Quantized; TOKENS],
+) -> [[S::Ints; GROUPS]; TOKENS] {
+    let mut all = [[simd.splat_int(0); GROUPS]; TOKENS];
+    for group in 0..GROUPS {
+        let quads = group * QUADS / GROUPS..(group + 1) * QUADS / GROUPS;
+        let (mut dots, mut codes) = ([simd.splat_int(0); TOKENS], [&x[0].codes[..]; TOKENS]);
+        for token in 0..TOKENS {
+            dots[token] = simd.splat_int(x[token].starts[group] as u32);
+            codes[token] = &x[token].codes[quads.clone()];
+        }
+        simd.dot(bits, &chunk.codes[quads], codes, &mut dots);
+        for token in 0..TOKENS {
+            all[token][group] = dots[token];
+        }
+    }
+    all
+}
+
+/// The chunk's offsets are its groups' middles.
+#[inline(always)]
+fn add_scaled<S: Simd, const GROUPS: usize, const LEANS: bool>(
+    simd: S,
+    chunk: &Chunk<S, GROUPS>,
+    dots: [S::Ints; GROUPS],
+    x: &Quantized,
+    sum: &mut S::Floats,
+) {
+    let mut product = simd.splat(-0.0);
+    // The middles come first, since they wait for nothing.
+    for group in 0..if LEANS { GROUPS } else { 0 } {
+        product = simd.mul_add(chunk.offsets[group], simd.splat(x.sums[group]), product);
+    }
+    for (scale, dot) in chunk.scales.into_iter().zip(dots) {
+        product = simd.mul_add(scale, simd.to_floats(dot), product);
+    }
+    *sum = simd.mul_add(product, simd.splat(x.scale), *sum);
 }

@@ -35,6 +35,8 @@ pub struct Kernels {
 
 pub struct Int8 {
     pub rounding: Rounding,
+    /// A coarser one that multiplies faster.
+    pub limited: Option<Rounding>,
     pub family: Arc<dyn Multiply>,
 }
 
@@ -51,7 +53,7 @@ pub trait Common: Send + Sync {
 
 pub trait Multiply: Send + Sync {
     /// See [`int8::multiply`].
-    fn multiply(&self, panel: Panel, x: &[Quantized], sums: &mut [f32]);
+    fn multiply(&self, rounding: Rounding, panel: Panel, x: &[Quantized], sums: &mut [f32]);
 }
 
 pub trait Int16: Send + Sync {
@@ -152,9 +154,10 @@ impl<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool> Family<S, C, GRO
             true if C::BITS == 8 => 0,
             true => 1 << (C::BITS - 1),
         };
+        let rounding = int8::rounding::<S, C>(&codes, GROUPS, pivot, false);
+        let limited = int8::may_limit_pairs::<S, C>().then(|| int8::rounding::<S, C>(&codes, GROUPS, pivot, true));
         let family = Arc::new(Self { simd, codes, pivot });
-        let int8 =
-            Int8 { rounding: Rounding { groups: GROUPS, pivot: pivot + int8::bias::<S, C>() }, family: family.clone() };
+        let int8 = Int8 { rounding, limited, family: family.clone() };
         Kernels {
             layout,
             lanes: S::LANES,
@@ -165,23 +168,30 @@ impl<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool> Family<S, C, GRO
             unit: simd.matrix_unit(),
         }
     }
-}
 
-impl<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool> Multiply for Family<S, C, GROUPS, LEANS> {
-    fn multiply(&self, panel: Panel, x: &[Quantized], sums: &mut [f32]) {
+    fn multiply_as<const LIMITED: bool>(&self, panel: Panel, x: &[Quantized], sums: &mut [f32]) {
         let (&Family { simd, ref codes, pivot }, sums) = (self, bytemuck::cast_slice_mut(sums));
-        // The same arithmetic, but with no loop over tokens and the sum in a register. Where decoding is slower, that
-        // gains too little to be worth compiling.
-        if const { S::IS_NATIVE && C::IS_REGULAR }
+        // The same arithmetic, but with no loop over tokens and the sum in a register. Beside AVX-512's codebooks
+        // that gains too little to be worth compiling.
+        if const { S::IS_NATIVE && (C::IS_REGULAR || S::LOADS_ENTRIES) }
             && let [sum] = sums
         {
             return vectorized!(simd, {
                 let mut local = [*sum];
-                int8::multiply::<S, C, GROUPS, LEANS, true>(simd, codes, pivot, panel, x, &mut local);
+                int8::multiply::<S, C, GROUPS, LEANS, LIMITED, true>(simd, codes, pivot, panel, x, &mut local);
                 [*sum] = local;
             });
         }
-        vectorized!(simd, int8::multiply::<S, C, GROUPS, LEANS, false>(simd, codes, pivot, panel, x, sums))
+        vectorized!(simd, int8::multiply::<S, C, GROUPS, LEANS, LIMITED, false>(simd, codes, pivot, panel, x, sums))
+    }
+}
+
+impl<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool> Multiply for Family<S, C, GROUPS, LEANS> {
+    fn multiply(&self, rounding: Rounding, panel: Panel, x: &[Quantized], sums: &mut [f32]) {
+        if const { int8::may_limit_pairs::<S, C>() } && rounding.largest_pair.is_some() {
+            return self.multiply_as::<true>(panel, x, sums);
+        }
+        self.multiply_as::<false>(panel, x, sums)
     }
 }
 
@@ -213,8 +223,8 @@ impl<S: Simd> Expand for Dense<S> {
     fn try_accumulate(&self, panel: Panel, x: &[[f32; CHUNK]], sums: &mut [f32], compensations: &mut [f32]) -> bool {
         let simd = self.0;
         match self.1 {
-            DType::F16 => vectorized!(simd, dense::accumulate(simd, DType::F16, panel, x, sums, compensations)),
-            DType::Bf16 => vectorized!(simd, dense::accumulate(simd, DType::Bf16, panel, x, sums, compensations)),
+            DType::F16 => vectorized!(simd, dense::accumulate::<S, true>(simd, panel, x, sums, compensations)),
+            DType::Bf16 => vectorized!(simd, dense::accumulate::<S, false>(simd, panel, x, sums, compensations)),
             DType::F32 => return false,
         }
         true
@@ -246,7 +256,7 @@ impl<S: Simd> Common for S {
 
     fn accumulate(&self, chunks: &[f32], x: &[[f32; CHUNK]], sums: &mut [f32], compensations: &mut [f32]) {
         let chunks = bytemuck::cast_slice(chunks).as_chunks().0.as_chunks().0;
-        vectorized!(*self, exact::accumulate(*self, chunks, |&step| step, x, sums, compensations))
+        vectorized!(*self, exact::accumulate::<S, _, false>(*self, chunks, |&step| step, x, sums, compensations))
     }
 
     fn activate(&self, activation: Activation, values: &mut [f32]) {

@@ -34,6 +34,8 @@ pub struct Rounding {
     pub groups: usize,
     /// As [`Simd::dot`] reads it.
     pub pivot: i32,
+    /// The largest magnitude of the sum of an even column's code and the next, where their products could saturate.
+    pub largest_pair: Option<i32>,
 }
 
 /// Gives each chunk as many places in `out`: one for itself, and any others for what the one before lost.
@@ -79,7 +81,17 @@ pub fn scale_for<S: Simd>(simd: S, columns: &[S::Floats], largest_code: f32) -> 
 /// The words of each lane's [`Quantized`]. What the rounding loses is left in `columns`.
 #[inline(always)]
 fn round<S: Simd>(simd: S, rounding: Rounding, columns: &mut [S::Floats; CHUNK], is_first: bool) -> [S::Ints; WORDS] {
-    let scale = scale_for(simd, columns, 127.0);
+    let mut scale = scale_for(simd, columns, 127.0);
+    if let Some(largest) = rounding.largest_pair {
+        // Halved, so that no sum overflows.
+        let (mut means, half) = ([simd.splat(0.0); CHUNK / 2], simd.splat(0.5));
+        for (mean, &[even, odd]) in means.iter_mut().zip(columns.as_chunks().0) {
+            *mean = simd.mul_add(even, half, simd.mul(odd, half));
+        }
+        // Rounding adds at most one to a sum, which then is still short of the next integer.
+        let wider = scale_for(simd, &means, (largest as f32 - 0.1) / 2.0);
+        scale = simd.f32_bits(simd.max_ints(simd.to_bits(scale), simd.to_bits(wider)));
+    }
     let reciprocal = simd.div(simd.splat(1.0), scale);
 
     let (mut words, zeros) = ([simd.splat_int(0); WORDS], [simd.splat(0.0); MAX_GROUPS_PER_CHUNK]);

@@ -8,7 +8,7 @@ use super::quantize::Quantized;
 use super::scratch::Vectors;
 use super::weights::{Scratch, Weights};
 use crate::Result;
-use crate::rank::{self, MIN_ROWS, PROBES, dot, scramble};
+use crate::rank::{self, MIN_ROWS, PROBES, dot, is_low, scramble};
 use std::array::from_fn;
 
 /// A token and its remainder, side by side in a tile.
@@ -18,6 +18,10 @@ pub const LIMBS: usize = 2;
 const SAFE_RANK: f64 = 80.0;
 /// The same for bf16, whose usual error is 2.4e-3.
 const SAFE_BF16_RANK: f64 = 16.0;
+/// The same for [`Int8::limited`], whose usual error is 6.8e-3, takes a rank of 200. A sample has no more directions than
+/// rows, so this many in it stand for 230 in a weight of [`MIN_ROWS_TO_LIMIT`].
+const SAFE_LIMITED_RANK: f64 = 140.0;
+const MIN_ROWS_TO_LIMIT: usize = 4 * SAMPLE_ROWS;
 /// The error that a token may have on the sample, which leaves room for the other rows to differ.
 const SAFE_ERROR: f64 = 7e-3;
 /// The rows that stand for the whole weight.
@@ -28,13 +32,15 @@ const MIN_ROWS_TO_TRY: usize = 8 * SAMPLE_ROWS;
 const MIN_WORK_TO_PROBE: usize = 4 * SAMPLE_ROWS * PROBES;
 /// Up to this many tokens, each is promised the bits that it has alone.
 pub const DRAFT: usize = 16;
-const UNKNOWN: Verdict = Verdict { needs_remainders: true, takes_bf16: false };
+const UNKNOWN: Verdict = Verdict { needs_remainders: true, takes_limited: false, takes_bf16: false };
 
 /// What a matrix's effective rank means for its tokens.
 #[derive(Clone, Copy)]
 pub struct Verdict {
     /// Some need more than int8.
     pub needs_remainders: bool,
+    /// [`Int8::limited`] is fine enough for all.
+    pub takes_limited: bool,
     /// There is a matrix unit, and [`super::bf16`] is fine enough for all.
     pub takes_bf16: bool,
 }
@@ -84,7 +90,7 @@ impl Sample<'_> {
         let Sample { weights, int8, matrix } = *self;
         let is_worth_probing = m > DRAFT && tile_tokens * weights.view.rows() >= MIN_WORK_TO_PROBE;
         Ok(match weights.verdict(matrix) {
-            _ if weights.view.rows() < MIN_ROWS => Verdict { needs_remainders: false, takes_bf16: false },
+            _ if weights.view.rows() < MIN_ROWS => Verdict { needs_remainders: false, ..UNKNOWN },
             Some(verdict) => verdict,
             None if is_worth_probing => self.probe(&probes(weights, int8)?, crew),
             None => UNKNOWN,
@@ -98,9 +104,11 @@ impl Sample<'_> {
 
     /// Remainders do not meet a group's middle, so weights that merely lean to one side count only against bf16.
     fn probe(&self, [tokens, remainders]: &[Vec<Quantized>; LIMBS], crew: Crew) -> Verdict {
-        let is_low = |tile, safe_rank| rank::is_low(&self.multiply(tile, crew), safe_rank);
-        let takes_bf16 = self.weights.kernels.unit.is_some() && !is_low(tokens, SAFE_BF16_RANK);
-        Verdict { needs_remainders: is_low(remainders, SAFE_RANK), takes_bf16 }
+        let Sample { weights, .. } = *self;
+        let takes_bf16 = weights.kernels.unit.is_some() && !is_low(&self.multiply(tokens, crew), SAFE_BF16_RANK);
+        let errors = self.multiply(remainders, crew);
+        let takes_limited = weights.view.rows() >= MIN_ROWS_TO_LIMIT && !is_low(&errors, SAFE_LIMITED_RANK);
+        Verdict { needs_remainders: is_low(&errors, SAFE_RANK), takes_limited, takes_bf16 }
     }
 
     /// Closes a tile up over the remainders that are not needed, and returns how many limbs each token is left with.
@@ -129,7 +137,7 @@ impl Sample<'_> {
             let [start, end] = [stretch, stretch + 1].map(|stretch| stretch * panels / count);
             // Even steps could meet the same rows of every attention head.
             let index = start + scramble(stretch) as usize % (end - start);
-            int8.family.multiply(weights.panel(matrix, index, &mut Scratch::default()), tile, sums);
+            int8.family.multiply(int8.rounding, weights.panel(matrix, index, &mut Scratch::default()), tile, sums);
         });
         (0..width).map(|limb| Vec::from_iter(sums.chunks_exact(lanes).skip(limb).step_by(width)).concat()).collect()
     }

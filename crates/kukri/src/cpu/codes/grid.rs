@@ -6,12 +6,13 @@
 //! Nibbles lie as in a plane of four bits: a word's low ones are a quad, and its high ones the next.
 
 use super::levels::Table;
-use super::{ChunkWords, Codes, each_byte};
-use crate::cpu::layout::{Builder, CHUNK, QUADS};
+use super::{Codes, Own, SpanWords, each_byte};
+use crate::cpu::layout::{Builder, CHUNK, QUADS, SPAN};
 use crate::cpu::permutation::Field;
 use crate::cpu::simd::{Codebook, Simd};
+use bytemuck::{cast_slice, cast_slice_mut};
 use kukri_formats::description::{self, Integer, Signing};
-use std::{array::from_fn, collections::BTreeSet};
+use std::{array::from_fn, collections::BTreeSet, slice::from_ref};
 
 /// Runs of eight columns in a chunk.
 const OCTETS: usize = CHUNK / 8;
@@ -21,6 +22,8 @@ const BITS: usize = 7;
 pub struct Grid<const WIDTH: usize, const HALVES: usize> {
     grid: description::Grid,
     entries: Box<Codebook>,
+    /// The same as nibbles, with a place for every index so that none needs a check.
+    spread_entries: Box<[u32; 1 << u16::BITS]>,
     levels: Table<BITS>,
     /// The bits of a code above its low byte.
     high_bits: u32,
@@ -39,6 +42,8 @@ impl<const WIDTH: usize, const HALVES: usize> Grid<WIDTH, HALVES> {
     const RANK_BITS: usize = 16 / WIDTH;
     /// Bits that lie this far below their place among the nibbles fill the gaps between those that lie in theirs.
     const FOLD: usize = 16 - Self::RANK_BITS;
+    /// The bits of an entry's nibbles that hold ranks.
+    const RANKS: u32 = each_byte(if WIDTH == 8 { 0x33 } else { 0x0f });
 
     pub fn new(code: Integer, grid: description::Grid) -> Self {
         let numbers = Vec::from_iter(BTreeSet::from_iter(grid.entries.iter().copied()));
@@ -49,10 +54,14 @@ impl<const WIDTH: usize, const HALVES: usize> Grid<WIDTH, HALVES> {
             let (rank, bit) = (numbers.partition_point(|other| other < number) as u16, 4 * nibble(index % WIDTH));
             entries[index / WIDTH] |= rank << if bit < 16 { bit } else { bit - Self::FOLD };
         }
+        let mut spread_entries: Box<[u32; _]> = vec![0; 1 << u16::BITS].try_into().expect("it has that length");
+        for (nibbles, entry) in spread_entries.iter_mut().zip(entries.iter().copied().map(u32::from)) {
+            *nibbles = (entry | entry << Self::FOLD) & Self::RANKS;
+        }
         let entries = Codebook::new(&entries);
         let sign_bits = CHUNK as u32 / grid.signs.every * grid.signs.bits();
         let levels = Table::new(&from_fn(level));
-        Grid { grid, entries, levels, high_bits: code.bits() - 8, sign_bits, chunks: Vec::new() }
+        Grid { grid, entries, spread_entries, levels, high_bits: code.bits() - 8, sign_bits, chunks: Vec::new() }
     }
 
     /// Bit `4 n + o` is the sign of the `n`-th nibble of octet `o`.
@@ -77,15 +86,17 @@ impl<const WIDTH: usize, const HALVES: usize> Grid<WIDTH, HALVES> {
         }
     }
 
-    /// The chunk's entries. Those of codes `4 w + b` and `4 w + b + 2` are the halves of vector `2 w + b`.
+    /// A chunk's codes. Numbers `4 w + b` and `4 w + b + 2` are the halves of vector `2 w + b`.
     #[inline(always)]
-    fn entries<S: Simd>(&self, simd: S, chunk: ChunkWords<S>, high: Option<&Field>) -> [S::Ints; HALVES] {
+    fn codes<S: Simd>(&self, simd: S, pair: &[S::Ints], first_word: usize, high: Option<&Field>) -> [S::Ints; HALVES] {
         let (mut codes, low_bytes) = ([simd.splat_int(0); HALVES], simd.splat_int(0x00ff_00ff));
-        for (index, codes) in codes.iter_mut().enumerate() {
-            *codes = simd.and(simd.shift_right(chunk.own[index / 2], 8 * (index % 2) as u32), low_bytes);
+        let words = &pair[first_word..][..HALVES / 2];
+        for (index, (codes, word)) in codes.as_chunks_mut().0.iter_mut().zip(words).enumerate() {
+            let word = simd.stream_nth(word, index);
+            *codes = [simd.and(word, low_bytes), simd.and(simd.shift_right(word, 8), low_bytes)];
         }
         if let Some(high) = high {
-            let (field, len) = (high.read(simd, chunk.pair), self.high_bits * HALVES as u32);
+            let (field, len) = (high.read(simd, pair), self.high_bits * HALVES as u32);
             let firsts = simd.and(field, simd.splat_int((1 << len) - 1));
             let mut rest = simd.or(simd.shift_left(firsts, 8), simd.shift_left(simd.shift_right(field, len % 32), 24));
             for codes in &mut codes {
@@ -93,17 +104,22 @@ impl<const WIDTH: usize, const HALVES: usize> Grid<WIDTH, HALVES> {
                 rest = simd.shift_right(rest, self.high_bits % 32);
             }
         }
-        simd.look_up(&mut codes, &self.entries);
         codes
     }
 
     /// The nibbles of the chunk's `index`-th entry, with no signs.
     #[inline(always)]
-    fn spread<S: Simd>(simd: S, entries: &[S::Ints; HALVES], index: usize) -> S::Ints {
-        let both = entries[index / 4 * 2 + index % 2];
-        let entry = if index % 4 < 2 { simd.and(both, simd.splat_int(0xffff)) } else { simd.shift_right(both, 16) };
-        let ranks = simd.splat_int(each_byte(if WIDTH == 8 { 0x33 } else { 0x0f }));
-        simd.and(simd.or(entry, simd.shift_left(entry, Self::FOLD as u32)), ranks)
+    fn nibbles<S: Simd>(&self, simd: S, own: &Own<S>, index: usize) -> S::Ints {
+        let (both, half) = (&own[index / 4 * 2 + index % 2], index % 4 / 2);
+        if S::LOADS_ENTRIES {
+            let (mut nibbles, codes) = ([simd.splat_int(0)], cast_slice::<_, [u16; 2]>(from_ref(both)));
+            for (nibbles, codes) in cast_slice_mut(&mut nibbles).iter_mut().zip(codes) {
+                *nibbles = self.spread_entries[usize::from(codes[half])];
+            }
+            return nibbles[0];
+        }
+        let entry = if half == 0 { simd.and(*both, simd.splat_int(0xffff)) } else { simd.shift_right(*both, 16) };
+        simd.and(simd.or(entry, simd.shift_left(entry, Self::FOLD as u32)), simd.splat_int(Self::RANKS))
     }
 }
 
@@ -140,16 +156,26 @@ impl<const WIDTH: usize, const HALVES: usize> Codes for Grid<WIDTH, HALVES> {
         self.chunks.push(Fields { high, signs: builder.pair.append(&signs) });
     }
 
+    /// Leaves a chunk its [codes](Grid::codes), or their entries unless [`Simd::LOADS_ENTRIES`], and then its signs.
     #[inline(always)]
-    fn read<S: Simd>(&self, simd: S, chunk: ChunkWords<S>) -> [S::Ints; QUADS] {
-        let fields = &self.chunks[chunk.index];
-        let signs = self.signs(simd, fields.signs.read(simd, chunk.pair));
-        let entries = self.entries(simd, chunk, fields.high.as_ref());
+    fn prepare<S: Simd>(&self, simd: S, span: SpanWords<S>, own: &mut [Own<S>; SPAN / CHUNK]) {
+        for ((&first_word, fields), own) in span.chunks.iter().zip(&self.chunks[span.first..]).zip(&mut *own) {
+            let mut codes = self.codes(simd, span.pair, first_word, fields.high.as_ref());
+            if !S::LOADS_ENTRIES {
+                simd.look_up(&mut codes, &self.entries);
+            }
+            own[..HALVES].copy_from_slice(&codes);
+            own[HALVES] = self.signs(simd, fields.signs.read(simd, span.pair));
+        }
+    }
+
+    #[inline(always)]
+    fn read<S: Simd>(&self, simd: S, own: &Own<S>) -> [S::Ints; QUADS] {
         let (mut codes, low_nibbles) = ([simd.splat_int(0); QUADS], simd.splat_int(each_byte(0xf)));
         for octet in 0..OCTETS {
-            let mut nibbles = simd.and(simd.shift_left(signs, 3 - octet as u32), simd.splat_int(each_byte(0x88)));
+            let mut nibbles = simd.and(simd.shift_left(own[HALVES], 3 - octet as u32), simd.splat_int(each_byte(0x88)));
             for part in 0..8 / WIDTH {
-                let entry = Self::spread(simd, &entries, octet * 8 / WIDTH + part);
+                let entry = self.nibbles(simd, own, octet * 8 / WIDTH + part);
                 nibbles = simd.or(nibbles, simd.shift_left(entry, 4 * part as u32));
             }
             codes[2 * octet] = simd.shuffle(simd.and(nibbles, low_nibbles), &self.levels.0);

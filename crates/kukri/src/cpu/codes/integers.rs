@@ -3,7 +3,7 @@
 //! A chunk splits them into planes of 8, 4, 2 or 1 bits, so that a shift and a mask of one word give that plane of
 //! four consecutive columns.
 
-use super::{ChunkWords, Codes, each_byte};
+use super::{Codes, Own, each_byte};
 use crate::cpu::layout::{Builder, CHUNK, QUADS};
 use crate::cpu::simd::Simd;
 use kukri_formats::description::Integer;
@@ -42,14 +42,14 @@ impl<const STORED: usize, const DOUBLED: bool> Codes for Integers<STORED, DOUBLE
     }
 
     #[inline(always)]
-    fn read<S: Simd>(&self, simd: S, chunk: ChunkWords<S>) -> [S::Ints; QUADS] {
+    fn read<S: Simd>(&self, simd: S, own: &Own<S>) -> [S::Ints; QUADS] {
         let mut codes = [simd.splat_int(0); QUADS];
         // Spelled out, since the compiler would keep a loop and work out every shift at run time.
         let [eight, four, two, one] = const { planes(STORED) };
-        eight.add(simd, chunk.own, DOUBLED, &mut codes);
-        four.add(simd, chunk.own, DOUBLED, &mut codes);
-        two.add(simd, chunk.own, DOUBLED, &mut codes);
-        one.add(simd, chunk.own, DOUBLED, &mut codes);
+        eight.add(simd, own, DOUBLED, &mut codes);
+        four.add(simd, own, DOUBLED, &mut codes);
+        two.add(simd, own, DOUBLED, &mut codes);
+        one.add(simd, own, DOUBLED, &mut codes);
         codes
     }
 }

@@ -1,6 +1,6 @@
 //! Nibbles that choose among 16 levels, which is one byte shuffle.
 
-use super::{ChunkWords, Codes, Integers};
+use super::{Codes, Integers, Own};
 use crate::cpu::layout::{Builder, QUADS};
 use crate::cpu::simd::Simd;
 use kukri_formats::description::Integer;
@@ -20,6 +20,11 @@ impl<const BITS: usize> Levels<BITS> {
 impl<const BITS: usize> Codes for Levels<BITS> {
     const WORDS: usize = Integers::<4>::WORDS;
     const BITS: usize = BITS;
+    const IS_COARSE: bool = true;
+
+    fn largest(&self) -> i32 {
+        self.table.0.iter().map(|&number| i32::from(number as i8)).fold(0, i32::max)
+    }
 
     fn zero(&self) -> i32 {
         Table::<BITS>::ZERO
@@ -30,8 +35,8 @@ impl<const BITS: usize> Codes for Levels<BITS> {
     }
 
     #[inline(always)]
-    fn read<S: Simd>(&self, simd: S, chunk: ChunkWords<S>) -> [S::Ints; QUADS] {
-        let mut codes = self.nibbles.read(simd, chunk);
+    fn read<S: Simd>(&self, simd: S, own: &Own<S>) -> [S::Ints; QUADS] {
+        let mut codes = self.nibbles.read(simd, own);
         for code in &mut codes {
             *code = simd.shuffle(*code, &self.table.0);
         }

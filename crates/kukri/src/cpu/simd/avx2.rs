@@ -1,6 +1,6 @@
 //! AVX2 with BMI2, FMA and F16C: Intel since Haswell, AMD since Excavator.
 
-use super::{CODEBOOK_LEN, Codebook, Quad, RUN_WORDS, Run, Simd, entries, first, intrinsics, steps_in_16_bits};
+use super::{Quad, RUN_WORDS, Run, Simd, entries, first, intrinsics, steps_in_16_bits};
 use bytemuck::cast;
 use std::arch::x86_64::*;
 
@@ -17,6 +17,7 @@ impl Avx2 {
 impl Simd for Avx2 {
     const NAME: &'static str = "avx2";
     const LANES: usize = 8;
+    const SATURATES_PAIRS: bool = true;
     const DOTS_HALVES: bool = true;
 
     type Ints = __m256i;
@@ -66,13 +67,6 @@ impl Simd for Avx2 {
             _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         }
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
-    }
-
-    #[inline(always)]
-    fn gather(self, indices: __m256i, book: &Codebook) -> __m256i {
-        let indices = self.and(indices, self.splat_int(CODEBOOK_LEN as u32 - 1));
-        // SAFETY: `self` exists, so `detect` found the instruction, and the mask keeps it within the table.
-        unsafe { _mm256_i32gather_epi32::<2>(book.entries.as_ptr().cast(), indices) }
     }
 
     #[inline(always)]

@@ -1,8 +1,8 @@
 //! AVX-512 with VNNI: Intel since Cascade Lake, AMD since Zen 4.
 
 use super::{
-    Avx2, CODEBOOK_LEN, Codebook, Pair, Quad, RUN_WORDS, Run, STREAM_DISTANCE, Simd, entries, first, gather_halves,
-    intrinsics, is_allowed, paired, pairs,
+    Avx2, CODEBOOK_LEN, Codebook, Pair, Quad, RUN_WORDS, Run, STREAM_DISTANCE, Simd, entries, first, intrinsics,
+    is_allowed, paired, pairs,
 };
 use crate::cpu::layout::QUADS;
 use bytemuck::cast;
@@ -94,11 +94,22 @@ fn dot_in_order([mut low, mut high]: [__m512i; 2], codes: [__m512i; 2], x: __m51
     [low, high]
 }
 
+impl Avx512 {
+    /// In each lane's low half, the entry that its low bits choose. The high half may be anything.
+    #[inline(always)]
+    fn gather(self, indices: Ints, book: &Codebook) -> Ints {
+        let (Pair([a, b]), table) = (self.and(indices, self.splat_int(CODEBOOK_LEN as u32 - 1)), book.entries.as_ptr());
+        // SAFETY: `self` exists, so `detect` found the instruction, and the mask keeps it within the table.
+        unsafe { Pair([_mm512_i32gather_epi32::<2>(a, table.cast()), _mm512_i32gather_epi32::<2>(b, table.cast())]) }
+    }
+}
+
 impl Simd for Avx512 {
     const NAME: &'static str = "avx512-vnni";
     const LANES: usize = 32;
     const SIGNED_BYTES: bool = false;
     const CHAINS_PRODUCTS: bool = true;
+    const LOADS_ENTRIES: bool = false;
     const DOTS_HALVES: bool = true;
 
     type Ints = Ints;
@@ -135,12 +146,6 @@ impl Simd for Avx512 {
         fn shuffle(bytes: Ints; table: &[u8; 16]) -> Ints {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), bytes)
         }
-        // The mask keeps it within the table.
-        fn gather(indices: Ints; book: &Codebook) -> Ints {
-            let indices = _mm512_and_si512(indices, _mm512_set1_epi32(CODEBOOK_LEN as i32 - 1));
-            _mm512_i32gather_epi32::<2>(indices, book.entries.as_ptr().cast())
-        }
-
         fn to_floats(a: Ints) -> Floats { _mm512_cvtepi32_ps(a) }
         fn f16_bits(a: Ints) -> Floats { _mm512_cvtph_ps(_mm512_cvtepi32_epi16(a)) }
 
@@ -161,7 +166,11 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn look_up<const N: usize>(self, indices: &mut [Ints; N], book: &Codebook) {
         if book.len > self.most_permuted {
-            return gather_halves(self, indices, book);
+            for both in indices {
+                let (low, high) = (self.gather(*both, book), self.gather(self.shift_right(*both, 16), book));
+                *both = self.or(self.and(low, self.splat_int(0xffff)), self.shift_left(high, 16));
+            }
+            return;
         }
         let (wanted, mut start) = (*indices, self.splat_int(0).0[0]);
         // Two registers hold 64 entries. Each page of them answers every index that is not before it.

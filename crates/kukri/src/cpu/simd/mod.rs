@@ -82,8 +82,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const LANES: usize;
     /// Whether [`Simd::dot`] takes codes of 8 bits as signed. Shorter ones are unsigned.
     const SIGNED_BYTES: bool = true;
+    /// Whether [`Simd::dot`] sums each two products in 16 bits, so that codes of 8 bits cost it more than those of 7.
+    const SATURATES_PAIRS: bool = false;
     /// Whether each step of [`Simd::dot`] waits for a multiplication, so that it needs several tokens to keep busy.
     const CHAINS_PRODUCTS: bool = false;
+    /// Whether a plain load for each lane beats [`Simd::look_up`].
+    const LOADS_ENTRIES: bool = true;
     /// Whether it has [`Simd::dot_halves`], at more than half the rate of [`Simd::mul_add`].
     const DOTS_HALVES: bool = false;
 
@@ -113,8 +117,6 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn carries(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// The table's entry for each byte, which is below 16.
     fn shuffle(self, bytes: Self::Ints, table: &[u8; 16]) -> Self::Ints;
-    /// In each lane's low half, the entry that its low bits choose. The high half may be anything.
-    fn gather(self, indices: Self::Ints, book: &Codebook) -> Self::Ints;
     /// From the run of each lane to a vector for each place in the runs.
     fn transpose<'a>(self, run: impl Fn(usize) -> &'a Run) -> [Self::Ints; RUN_WORDS];
 
@@ -180,7 +182,9 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Replaces each half of each lane by the entry that it chooses.
     #[inline(always)]
     fn look_up<const N: usize>(self, indices: &mut [Self::Ints; N], book: &Codebook) {
-        gather_halves(self, indices, book);
+        for index in bytemuck::cast_slice_mut::<_, u16>(indices) {
+            *index = book.entries[usize::from(*index) % CODEBOOK_LEN];
+        }
     }
 
     /// The f32 with each lane's bits.
@@ -231,14 +235,6 @@ pub fn prefetch_far(address: *const u8) {
     // SAFETY: it changes nothing, and cannot fault.
     unsafe {
         std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags))
-    }
-}
-
-#[inline(always)]
-fn gather_halves<S: Simd>(simd: S, indices: &mut [S::Ints], book: &Codebook) {
-    for both in indices {
-        let (low, high) = (simd.gather(*both, book), simd.gather(simd.shift_right(*both, 16), book));
-        *both = simd.or(simd.and(low, simd.splat_int(0xffff)), simd.shift_left(high, 16));
     }
 }
 

@@ -1,6 +1,6 @@
 //! NEON with dot products: Apple's M1, Cortex-A55 and A75, Neoverse N1, and all that came later.
 
-use super::{Codebook, Pair, Portable, Quad, RUN_WORDS, Run, Simd, entries, first, intrinsics, paired, pairs};
+use super::{Pair, Quad, RUN_WORDS, Run, Simd, entries, first, intrinsics, paired, pairs};
 use bytemuck::cast;
 use std::arch::{aarch64::*, asm, is_aarch64_feature_detected};
 
@@ -91,11 +91,6 @@ impl Simd for Neon {
     #[inline(always)]
     fn f16s(self, bytes: &[u8]) -> Floats {
         Pair([widen_f16(first(bytes)), widen_f16(first(&bytes[8..]))])
-    }
-
-    #[inline(always)]
-    fn gather(self, indices: Ints, book: &Codebook) -> Ints {
-        cast(Portable.gather(cast(indices), book))
     }
 
     #[inline(always)]

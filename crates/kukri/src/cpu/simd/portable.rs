@@ -1,6 +1,6 @@
 //! Plain arrays, for the compiler to vectorize as the target allows.
 
-use super::{CODEBOOK_LEN, Codebook, Quad, RUN_WORDS, Run, Simd, first, steps_in_16_bits};
+use super::{Quad, RUN_WORDS, Run, Simd, first, steps_in_16_bits};
 use bytemuck::cast;
 use half::f16;
 use std::array::from_fn;
@@ -31,6 +31,8 @@ fn halfwise(a: Word, b: Word, operation: impl Fn(u16, u16) -> u16) -> Word {
 impl Simd for Portable {
     const NAME: &'static str = "portable";
     const IS_NATIVE: bool = false;
+    // So that AVX-512's way through a codebook is tested on every processor.
+    const LOADS_ENTRIES: bool = false;
     const LANES: usize = LANES;
 
     type Ints = Word;
@@ -84,8 +86,6 @@ impl Simd for Portable {
         fn max_ints(a: Word, b: Word) -> Word = |i| (a[i] as i32).max(b[i] as i32) as u32;
         fn shift_left(a: Word, bits: u32) -> Word = |i| a[i] << bits;
         fn shift_right(a: Word, bits: u32) -> Word = |i| a[i] >> bits;
-
-        fn gather(indices: Word, book: &Codebook) -> Word = |i| book.entries[indices[i] as usize % CODEBOOK_LEN].into();
 
         fn to_floats(a: Word) -> Floats = |i| a[i] as i32 as f32;
         fn f16_bits(a: Word) -> Floats = |i| f16::from_bits(a[i] as u16).to_f32();
