@@ -14,7 +14,7 @@ use super::scratch::Vectors;
 use super::simd::{Simd, vectorized};
 use super::{dense, int8, packed};
 use crate::{Activation, DType, Format};
-use kukri_formats::description::{Description, Meaning};
+use kukri_formats::description::{Coding, Description, Meaning};
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
@@ -101,6 +101,7 @@ impl Kernels {
 
 /// A format of a new family needs a line here, and nothing else in this backend.
 fn select<S: Simd>(simd: S, description: &Description) -> Kernels {
+    let description = &centred(*description);
     let Description { code, meaning, .. } = *description;
     let (groups, leans) = (groups_per_chunk(description), description.is_asymmetric());
     let is_small = description.magnitude().is_some_and(|magnitude| magnitude < 16);
@@ -114,7 +115,8 @@ fn select<S: Simd>(simd: S, description: &Description) -> Kernels {
     }
     match (meaning, code.bits(), code.step()) {
         (Meaning::Integer, 1, 2) => family!(Integers::<1, true>::new(code), 1 false),
-        (Meaning::Integer, 2, 1) => family!(Integers::<2>::new(code), 1 false | 1 true | 2 true),
+        (Meaning::Integer, 2, 1) => family!(Integers::<2>::new(code), 1 false | 1 true),
+        (Meaning::Integer, 2, 2) => family!(Integers::<2, true>::new(code), 2 true),
         (Meaning::Integer, 3, 1) => family!(Integers::<3>::new(code), 1 false | 1 true | 2 false),
         (Meaning::Integer, 4, 1) => family!(Integers::<4>::new(code), 1 false | 1 true),
         (Meaning::Integer, 5, 1) => family!(Integers::<5>::new(code), 1 false | 1 true),
@@ -138,6 +140,19 @@ fn select<S: Simd>(simd: S, description: &Description) -> Kernels {
     }
 }
 
+/// The same weights. Q2_K's codes are doubled and its scales halved, so that the middle of their range is an integer.
+///
+/// Around any other pivot a sixth of the rounding error would be common to all rows, which takes a second limb.
+fn centred(mut description: Description) -> Description {
+    if description.code.bits() == 2
+        && description.code.coding == Coding::Biased(0)
+        && let Some(scale) = description.scale.as_mut().filter(|scale| scale.multiplier.is_some())
+    {
+        (description.code.coding, scale.constant) = (Coding::Doubled(0), scale.constant / 2.0);
+    }
+    description
+}
+
 /// The formats with these codes, `GROUPS` scales to a chunk, and weights that may lean to one side or not.
 /// The rest is data.
 struct Family<S, C, const GROUPS: usize, const LEANS: bool> {
@@ -152,7 +167,8 @@ impl<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool> Family<S, C, GRO
         let pivot = match LEANS {
             false => codes.zero(),
             true if C::BITS == 8 => 0,
-            true => 1 << (C::BITS - 1),
+            // Halfway from zero to the largest, rounded up.
+            true => (1 << (C::BITS - 1)) - description.code.step() / 2,
         };
         let rounding = int8::rounding::<S, C>(&codes, GROUPS, pivot, false);
         let limited = int8::may_limit_pairs::<S, C>().then(|| int8::rounding::<S, C>(&codes, GROUPS, pivot, true));

@@ -1,7 +1,8 @@
 //! Values that overflow, underflow or cancel in a careless kernel.
 
 use crate::case::{Case, FEW_AND_MANY, FORMATS, INT4, INT4_AFFINE, all, assert_same_bits, check_all, label};
-use crate::{Outcome, Suite};
+use crate::determinism::{DRAFT, alone_and_among};
+use crate::{Outcome, Suite, on_cpu};
 use kukri::formats::description::FloatKind;
 use kukri::ops::reference::Inputs;
 use kukri::{DType, Device, Format, Matrix, Tensor, Weight, linear};
@@ -35,6 +36,16 @@ pub fn register(suite: &mut Suite) {
             let cases = cases(format, &DType::ALL, move |case| Case { values, inputs, ..case.shape(96, 4096) });
             suite.add(format!("extremes::{pattern}::{name}"), move |device| check_all(device, cases.clone()));
         }
+    }
+
+    // On weights of this size and rank, AVX2 takes IQ4's levels as unsigned, and two products could saturate.
+    for format in [Format::IQ4_NL, Format::IQ4_XS] {
+        let case = move |m| Case::new(format, m).dtype(DType::F32).shape(1024, 2048);
+        suite.add_where(on_cpu, format!("extremes::saturation::{format}"), move |device| {
+            let patterns = PATTERNS.map(|(_, values, inputs)| Case { values, inputs, ..case(3) });
+            check_all(device, [case(1), case(40)].into_iter().chain(patterns))?;
+            alone_and_among(device, case(DRAFT), &case(DRAFT).matrix()?)
+        });
     }
 
     let around_a_tile =
