@@ -62,11 +62,14 @@ pub fn multiply<S: Simd, C: Codes, const GROUPS: usize, const LEANS: bool, const
             let (x, mut done) = (x.next().expect("x has K columns"), 0);
             // Limited pairs leave the room that codes of 7 bits would.
             let bits = if LIMITED { 7 } else { C::BITS };
-            if const { S::IS_NATIVE && !S::CHAINS_PRODUCTS && !BRIEF } {
-                return add_chunk_late::<S, GROUPS, LEANS>(simd, bits, &chunk, x, sums);
-            }
             if const { S::CHAINS_PRODUCTS && !BRIEF } {
                 done = add_chunk::<S, GROUPS, LEANS, TOGETHER>(simd, bits, &chunk, x, sums);
+            } else if const { S::IS_NATIVE && !BRIEF && GROUPS == 1 && C::BITS <= 5 } {
+                done = add_chunk_late::<S, GROUPS, LEANS, 2>(simd, bits, &chunk, x, sums);
+            } else if const { S::IS_NATIVE && !BRIEF } {
+                // Wider codes and second groups leave no registers for a longer lag.
+                add_chunk_late::<S, GROUPS, LEANS, 1>(simd, bits, &chunk, x, sums);
+                return;
             }
             add_chunk::<S, GROUPS, LEANS, 1>(simd, bits, &chunk, &x[done..], &mut sums[done..]);
         },
@@ -91,23 +94,30 @@ fn add_chunk<S: Simd, const GROUPS: usize, const LEANS: bool, const TOKENS: usiz
     x.len() / TOKENS * TOKENS
 }
 
-/// The same for one token at a time, whose scaling follows the next one's dot products. Right behind its own it would
-/// wait in the processor's scheduler, and crowd those out: a tenth of the time on Zen 3.
+/// The same, but a token is scaled after the dot products of the one `LAG` further on. Right behind its own, the scaling
+/// would wait in the processor's scheduler and crowd those out, for up to a fifth of the time on Zen 3.
 #[inline(always)]
-fn add_chunk_late<S: Simd, const GROUPS: usize, const LEANS: bool>(
+fn add_chunk_late<S: Simd, const GROUPS: usize, const LEANS: bool, const LAG: usize>(
     simd: S,
     bits: usize,
     chunk: &Chunk<S, GROUPS>,
     x: &[Quantized],
     sums: &mut [S::Floats],
-) {
-    let [mut waiting] = dots(simd, bits, chunk, from_ref(&x[0]));
-    for (pair, sum) in x.windows(2).zip(&mut *sums) {
-        let [next] = dots(simd, bits, chunk, from_ref(&pair[1]));
-        add_scaled::<S, GROUPS, LEANS>(simd, chunk, waiting, &pair[0], sum);
-        waiting = next;
+) -> usize {
+    let (x, sums) = (x.as_chunks::<LAG>().0, sums.as_chunks_mut::<LAG>().0);
+    let Some(last) = x.len().checked_sub(1) else { return 0 };
+    let mut waiting = dots(simd, bits, chunk, &x[0]);
+    for (x, sums) in x.windows(2).zip(&mut *sums) {
+        for token in 0..LAG {
+            let [next] = dots(simd, bits, chunk, from_ref(&x[1][token]));
+            add_scaled::<S, GROUPS, LEANS>(simd, chunk, waiting[token], &x[0][token], &mut sums[token]);
+            waiting[token] = next;
+        }
     }
-    add_scaled::<S, GROUPS, LEANS>(simd, chunk, waiting, &x[x.len() - 1], &mut sums[x.len() - 1]);
+    for token in 0..LAG {
+        add_scaled::<S, GROUPS, LEANS>(simd, chunk, waiting[token], &x[last][token], &mut sums[last][token]);
+    }
+    x.len() * LAG
 }
 
 /// Of each token with each group.
