@@ -30,10 +30,13 @@ pub fn expand<S: Simd>(simd: S, dtype: DType, panel: Panel, visit: &mut Visitor)
     }
 }
 
-/// [`exact::accumulate`] on a panel of `F16` or else bf16 where it lies, so that memory streams while the tokens meet it.
+/// [`exact::accumulate`] on a panel of 16-bit weights where it lies, so that memory streams while the tokens meet it.
+///
+/// Only f16 may be `PAIRED`.
 #[inline(always)]
-pub fn accumulate<S: Simd, const F16: bool>(
+pub fn accumulate<S: Simd, const PAIRED: bool>(
     simd: S,
+    dtype: DType,
     panel: Panel,
     x: &[[f32; CHUNK]],
     sums: &mut [f32],
@@ -44,7 +47,7 @@ pub fn accumulate<S: Simd, const F16: bool>(
     for (chunks, x) in visits.chunks(CHUNKS_PER_VISIT).zip(x.chunks(CHUNKS_PER_VISIT * tokens)) {
         // Each pass over these words asks for its share of those to come.
         let mut ahead = chunks.as_ptr().cast::<u8>().wrapping_add(STREAM_DISTANCE);
-        exact::accumulate::<S, S::Ints, F16>(
+        exact::accumulate::<S, S::Ints, PAIRED>(
             simd,
             chunks,
             #[inline(always)]
@@ -53,12 +56,10 @@ pub fn accumulate<S: Simd, const F16: bool>(
                     simd.prefetch(ahead.wrapping_add(line * CACHE_LINE));
                 }
                 ahead = ahead.wrapping_add(stride);
-                // Parting a word's two f16 would cost more than converting them.
-                if F16 {
-                    [simd.f16s(bytes_of(word)), simd.f16s(&bytes_of(word)[word_bytes / 2..])]
-                } else {
-                    [ieee(simd, DType::Bf16, *word), ieee(simd, DType::Bf16, simd.shift_right(*word, 16))]
+                if PAIRED {
+                    return [simd.f16s(bytes_of(word)), simd.f16s(&bytes_of(word)[word_bytes / 2..])];
                 }
+                [ieee(simd, dtype, *word), ieee(simd, dtype, simd.shift_right(*word, 16))]
             },
             x,
             sums,

@@ -53,7 +53,7 @@ pub fn expand<S: Simd, C: Codes, const GROUPS: usize>(simd: S, codes: &C, panel:
 /// Adds the chunks' product with each token to `sums`. Kahan's `compensations` keep the error from growing with K.
 ///
 /// `read` gives the weights of a step's columns: a vector for each, or if they are `PAIRED` both of the first row, then
-/// both of the second... The bits are the same. `x` holds every token's first chunk, then their second...
+/// both of the second... `x` holds every token's first chunk, then their second...
 #[inline(always)]
 pub fn accumulate<S: Simd, Step, const PAIRED: bool>(
     simd: S,
@@ -86,26 +86,31 @@ fn add_chunks<S: Simd, Step, const PAIRED: bool, const TOKENS: usize>(
     compensations: &mut [S::Floats],
 ) -> usize {
     let width = sums.len();
-    let totals = sums[first..].as_chunks_mut::<TOKENS>().0.iter_mut().zip(compensations[first..].chunks_mut(TOKENS));
+    let totals =
+        sums[first..].as_chunks_mut::<TOKENS>().0.iter_mut().zip(compensations[first..].as_chunks_mut::<TOKENS>().0);
     for (sums, compensations) in totals {
-        let mut chains = [[simd.splat(0.0); CHAINS]; TOKENS];
+        let mut chains = [[simd.splat(0.0); TOKENS]; CHAINS];
         for (index, weights) in chunks.iter().enumerate() {
             let x = &x[index * width + first..][..TOKENS];
             for (step, weights) in weights.iter().enumerate() {
                 let weights = read(weights);
-                for (chains, x) in chains.iter_mut().zip(x) {
-                    let pair: [f32; CHAINS] = x.as_chunks().0[step];
-                    let pairs = simd.f32s(bytes_of(&[cast::<_, f64>(pair); MAX_LANES / CHAINS]));
-                    for chain in 0..CHAINS {
-                        let x = if PAIRED { pairs } else { simd.splat(pair[chain]) };
-                        chains[chain] = simd.mul_add(weights[chain], x, chains[chain]);
+                for chain in 0..CHAINS {
+                    for (sum, x) in chains[chain].iter_mut().zip(x) {
+                        let x = match PAIRED {
+                            true => simd.f32s(bytes_of(
+                                &[cast::<[f32; CHAINS], f64>(x.as_chunks().0[step]); MAX_LANES / CHAINS],
+                            )),
+                            false => simd.splat(x[step * CHAINS + chain]),
+                        };
+                        *sum = simd.mul_add(weights[chain], x, *sum);
                     }
                 }
             }
         }
         first += TOKENS;
         for token in 0..TOKENS {
-            let [even, odd] = if PAIRED { unpair(simd, chains[token]) } else { chains[token] };
+            let both = [chains[0][token], chains[1][token]];
+            let [even, odd] = if PAIRED { unpair(simd, both) } else { both };
             let term = simd.add(simd.add(even, odd), compensations[token]);
             let total = simd.add(sums[token], term);
             compensations[token] = simd.sub(term, simd.sub(total, sums[token]));

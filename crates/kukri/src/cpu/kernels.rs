@@ -239,8 +239,15 @@ impl<S: Simd> Expand for Dense<S> {
     fn try_accumulate(&self, panel: Panel, x: &[[f32; CHUNK]], sums: &mut [f32], compensations: &mut [f32]) -> bool {
         let simd = self.0;
         match self.1 {
-            DType::F16 => vectorized!(simd, dense::accumulate::<S, true>(simd, panel, x, sums, compensations)),
-            DType::Bf16 => vectorized!(simd, dense::accumulate::<S, false>(simd, panel, x, sums, compensations)),
+            DType::F16 if const { S::PAIRS_F16 } => {
+                vectorized!(simd, dense::accumulate::<S, true>(simd, DType::F16, panel, x, sums, compensations))
+            }
+            DType::F16 => {
+                vectorized!(simd, dense::accumulate::<S, false>(simd, DType::F16, panel, x, sums, compensations))
+            }
+            DType::Bf16 => {
+                vectorized!(simd, dense::accumulate::<S, false>(simd, DType::Bf16, panel, x, sums, compensations))
+            }
             DType::F32 => return false,
         }
         true

@@ -1,4 +1,4 @@
-//! Digits in base 3, several to a byte. The four bytes of a quad share a word, which later quads read again.
+//! Digits in base 3, several to a byte. The four bytes of a quad share a word, whose later digits are other quads'.
 
 use super::{Codes, Own, SpanWords};
 use crate::cpu::layout::{Builder, CHUNK, QUADS, SPAN};

@@ -18,6 +18,7 @@ impl Simd for Avx2 {
     const NAME: &'static str = "avx2";
     const LANES: usize = 8;
     const SATURATES_PAIRS: bool = true;
+    const PAIRS_F16: bool = true;
     const DOTS_HALVES: bool = true;
 
     type Ints = __m256i;

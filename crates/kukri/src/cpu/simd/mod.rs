@@ -88,6 +88,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const CHAINS_PRODUCTS: bool = false;
     /// Whether a plain load for each lane beats [`Simd::look_up`].
     const LOADS_ENTRIES: bool = true;
+    /// Whether parting the two f16 of a lane costs more than converting them, so that they are best multiplied in place.
+    const PAIRS_F16: bool = false;
     /// Whether it has [`Simd::dot_halves`], at more than half the rate of [`Simd::mul_add`].
     const DOTS_HALVES: bool = false;
 
@@ -148,7 +150,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     /// Adds to each lane of a token's sum the products of its bytes of `codes` with `x`, which never holds -128.
     ///
-    /// Codes have `bits` bits, a constant.
+    /// Codes have `bits` bits, a constant, or `x` keeps each two products as small as those would.
     fn dot<const TOKENS: usize>(
         self,
         bits: usize,
