@@ -137,8 +137,8 @@ fn dots<S: Simd, const GROUPS: usize, const TOKENS: usize>(
             codes[token] = &x[token].codes[quads.clone()];
         }
         simd.dot(bits, &chunk.codes[quads], codes, &mut dots);
-        for token in 0..TOKENS {
-            all[token][group] = dots[token];
+        for (groups, dot) in all.iter_mut().zip(dots) {
+            groups[group] = dot;
         }
     }
     all
