@@ -20,9 +20,8 @@ from tables import table
 HERE = Path(__file__).resolve().parent
 TYPES = ("Q8_0", "Q4_K_M", "IQ4_XS")
 LOGIT_TOKENS = 256
-# Of the worst token's relative error, in true f32 and on a GPU, which multiplies in f16.
-EXACT_BOUND = 1e-4
-GPU_BOUND = 1e-2
+# Of the worst token's relative error; a GPU multiplies in f16.
+LOGIT_BOUNDS = {"cpu": 1e-4, "cuda:0": 1e-2}
 PERPLEXITY_BOUND = 1.005
 
 # What was checked, the peer's figure, Kukri's, and whether it passed.
@@ -52,31 +51,19 @@ def same_tokens(name: str, theirs: list[int], ours: list[int]) -> Check:
 
 def against_transformers(args: argparse.Namespace, folder: Path, work: Path) -> Iterator[Check]:
     example, output = args.target / "examples/logits", work / "logits"
-    tokens = token_list(run(example, folder, args.text))
+    tokens = token_list(run(example, folder, args.text, LOGIT_TOKENS, output))
     # transformers 5 would put its own idea of the tokenizer's class in place of the file's.
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     yield same_tokens("safetensors", tokenizer.encode(args.text.read_bytes().decode()).ids, tokens)
 
-    def peer(dtype: torch.dtype) -> torch.Tensor:
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-        with torch.no_grad():
-            return torch.as_tensor(model(torch.tensor([tokens[:LOGIT_TOKENS]])).logits[0]).float()
-
-    expected = peer(torch.float32)
-
-    def error(logits: torch.Tensor) -> float:
-        return float(
-            ((logits.view_as(expected) - expected).norm(dim=1) / expected.norm(dim=1)).max()
-        )
-
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        expected = model(torch.tensor([tokens[:LOGIT_TOKENS]])).logits[0]
+    logits = torch.frombuffer(bytearray(output.read_bytes()), dtype=torch.float32)
+    errors = (logits.view_as(expected) - expected).norm(dim=1) / expected.norm(dim=1)
     device = json.loads(run(args.target / "kukri", "devices", "-o", "json"))[0]["device"]
-    # The CPU rounds a prompt to 13 bits, which must cost no more than the peer's own f16.
-    fast_bound = error(peer(torch.float16)) if device == "cpu" else GPU_BOUND
-    for precision, bound in (("exact", EXACT_BOUND), ("fast", fast_bound)):
-        run(example, folder, args.text, LOGIT_TOKENS, output, precision)
-        worst = error(torch.frombuffer(bytearray(output.read_bytes()), dtype=torch.float32))
-        name = f"safetensors: {precision} logits on {device}"
-        yield name, f"bound {bound:.1e}", f"{worst:.1e} off", worst <= bound
+    worst = float(errors.max())
+    yield f"safetensors: logits on {device}", "", f"{worst:.1e} off", worst <= LOGIT_BOUNDS[device]
 
 
 def against_llama_cpp(args: argparse.Namespace, folder: Path, work: Path) -> Iterator[Check]:

@@ -1,8 +1,8 @@
-//! `logits MODEL TEXT_FILE [COUNT OUTPUT fast|exact]`, for comparing with other libraries.
+//! `logits MODEL TEXT_FILE [COUNT OUTPUT]`, for comparing with other libraries.
 //!
 //! Prints the text's tokens as JSON, and writes the logits of the first COUNT as little-endian f32, from a cache of f32.
 
-use kukri::{DType, Device, Format, Precision};
+use kukri::{DType, Device, Format};
 use kukri_models::{Model, Options, Session, Source, Tokenizer};
 use std::{env, error::Error, fs};
 
@@ -12,14 +12,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let tokens = Tokenizer::open(model)?.encode(&fs::read_to_string(text)?)?;
     println!("{tokens:?}");
 
-    let (count, output, precision) = match rest {
-        [] => return Ok(()),
-        [count, output, precision] if precision == "fast" => (count, output, Precision::Fast),
-        [count, output, precision] if precision == "exact" => (count, output, Precision::Exact),
-        _ => return Err("give a count, an output file, and `fast` or `exact`".into()),
-    };
+    let [count, output] = rest else { return Ok(()) };
     let (count, f32) = (tokens.len().min(count.parse()?), Format::Dense(DType::F32));
-    let options = Options { keys: f32, values: f32, precision, ..Options::with_context(count) };
+    let options = Options { keys: f32, values: f32, ..Options::with_context(count) };
     let model = Model::load(&Source::open(model)?, &Device::best()?, &options, |_, _| ())?;
     let mut session = Session::new(&model)?;
     let bytes = session.logits(&tokens[..count], count)?.iter().flat_map(|logit| logit.to_le_bytes());

@@ -4,7 +4,7 @@ use crate::Model;
 use crate::cache::LayerCache;
 use crate::model::{Layer, Projection};
 use kukri::layer::{Expression, Norm, Rope, gather, map, mix, route};
-use kukri::{Attention, DType, Indices, Linear, Result, Tensor};
+use kukri::{Attention, DType, DeviceId, Format, Indices, Linear, Precision, Result, Tensor};
 
 /// Where a step's tokens are in their sequence.
 pub struct Places {
@@ -113,7 +113,11 @@ impl Model {
     }
 
     fn linear<'a>(&self, projection: &'a Projection) -> Linear<'a> {
-        let linear = Linear::new(&projection.weight).precision(self.options.precision).output_dtype(DType::F32);
+        // The CPU's fast dense prompts have 13 bits, and a model's outliers would grow that to 1e-2 of its logits.
+        let weight = &projection.weight;
+        let is_exact = weight.device().id() == DeviceId::Cpu && matches!(weight.format(), Format::Dense(_));
+        let precision = if is_exact { Precision::Exact } else { self.options.precision };
+        let linear = Linear::new(weight).precision(precision).output_dtype(DType::F32);
         projection.bias.iter().fold(linear, Linear::bias)
     }
 }
