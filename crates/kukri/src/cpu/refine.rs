@@ -39,7 +39,7 @@ const UNKNOWN: Verdict = Verdict { needs_remainders: true, takes_limited: false,
 pub struct Verdict {
     /// Some need more than int8.
     pub needs_remainders: bool,
-    /// [`Int8::limited`] is fine enough for all.
+    /// There is an [`Int8::limited`], and it is fine enough for all.
     pub takes_limited: bool,
     /// There is a matrix unit, and [`super::bf16`] is fine enough for all.
     pub takes_bf16: bool,
@@ -104,10 +104,11 @@ impl Sample<'_> {
 
     /// Remainders do not meet a group's middle, so weights that merely lean to one side count only against bf16.
     fn probe(&self, [tokens, remainders]: &[Vec<Quantized>; LIMBS], crew: Crew) -> Verdict {
-        let Sample { weights, .. } = *self;
+        let Sample { weights, int8, .. } = *self;
         let takes_bf16 = weights.kernels.unit.is_some() && !is_low(&self.multiply(tokens, crew), SAFE_BF16_RANK);
         let errors = self.multiply(remainders, crew);
-        let takes_limited = weights.view.rows() >= MIN_ROWS_TO_LIMIT && !is_low(&errors, SAFE_LIMITED_RANK);
+        let takes_limited =
+            int8.limited.is_some() && weights.view.rows() >= MIN_ROWS_TO_LIMIT && !is_low(&errors, SAFE_LIMITED_RANK);
         Verdict { needs_remainders: is_low(&errors, SAFE_RANK), takes_limited, takes_bf16 }
     }
 

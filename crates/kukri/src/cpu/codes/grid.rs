@@ -90,7 +90,7 @@ impl<const WIDTH: usize, const HALVES: usize> Grid<WIDTH, HALVES> {
     #[inline(always)]
     fn codes<S: Simd>(&self, simd: S, pair: &[S::Ints], first_word: usize, high: Option<&Field>) -> [S::Ints; HALVES] {
         let (mut codes, low_bytes) = ([simd.splat_int(0); HALVES], simd.splat_int(0x00ff_00ff));
-        let words = &pair[first_word..][..HALVES / 2];
+        let words = &pair[first_word..][..Self::WORDS];
         for (index, (codes, word)) in codes.as_chunks_mut().0.iter_mut().zip(words).enumerate() {
             let word = simd.stream_nth(word, index);
             *codes = [simd.and(word, low_bytes), simd.and(simd.shift_right(word, 8), low_bytes)];
