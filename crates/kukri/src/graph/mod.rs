@@ -78,9 +78,10 @@ impl Graph {
         let mut program = Program::new(device, tape)?;
         fuse::all(&mut program);
         let temporary_bytes = memory::assign(&program, workspace)?;
-        let recording = Recording::new(device, &program.steps)?;
+        let steps = Vec::from_iter(program.steps.into_iter().map(|step| *step));
+        let recording = Recording::new(device, &steps)?;
         let (device, diverted) = (device.clone(), Mutex::default());
-        Ok((Graph { device, steps: program.steps, recording, diverted, temporary_bytes }, output))
+        Ok((Graph { device, steps, recording, diverted, temporary_bytes }, output))
     }
 
     /// Checks the calls that `work` makes, as recording does, but compiles nothing and gives its tensors no memory.

@@ -5,11 +5,17 @@ use crate::backend::Storage;
 use crate::foreign::is_foreign;
 use crate::step::Step;
 use crate::{Device, Result};
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 pub(super) struct Program {
-    pub steps: Vec<Step>,
+    /// Change their operands through [`Program::replace`] and [`Program::remove`].
+    #[allow(clippy::vec_box, reason = "a step is large, and each removal moves all those after it")]
+    pub steps: Vec<Box<Step>>,
+    /// How many of the steps' operands each buffer is, by [`Storage::id`]. A search ends once it has met them all.
+    mentions: HashMap<usize, usize>,
+    /// The outputs that are not temporaries.
+    results: Vec<Storage>,
     /// The bytes of each buffer that only the steps can reach, by [`Storage::id`].
     temporaries: HashMap<usize, usize>,
     /// Whether any operand is the caller's own memory. Passes compare operands a million times, and asking each is slow.
@@ -33,8 +39,11 @@ impl Program {
             }
         }
         let has_foreign = steps.iter().flat_map(Step::operands).any(is_foreign);
+        let outputs = steps.iter().flat_map(|step| &step.outputs);
         Ok(Program {
-            steps,
+            results: outputs.filter(|output| !temporaries.contains_key(&output.id())).cloned().collect(),
+            steps: steps.into_iter().map(Box::new).collect(),
+            mentions,
             temporaries,
             has_foreign,
             _buffers: buffers.into_values().map(|(buffer, _)| buffer).collect(),
@@ -46,18 +55,26 @@ impl Program {
         self.temporaries.get(&buffer.id()).copied()
     }
 
-    /// The steps that read a temporary, if step `writer` alone writes it, and does so before them all.
-    pub fn readers(&self, buffer: &Storage, writer: usize) -> Option<Vec<usize>> {
-        self.temporary_bytes(buffer)?;
-        // All clones but the program's own may be mentions. Once that many are found, the other steps have none.
-        let (mut unseen, mut readers) = (buffer.clones() - 1, Vec::new());
-        for at in (writer..self.steps.len()).chain(0..writer) {
-            readers.extend((at != writer && self.is_used(buffer, at..at + 1)).then_some(at));
-            unseen -= self.steps[at].operands().filter(|operand| operand.is(buffer)).count();
+    /// The steps that have that very buffer as an operand, in order. The search spreads from step `near`.
+    pub fn users(&self, buffer: &Storage, near: usize) -> Vec<usize> {
+        let (mut unseen, mut users, len) = (self.mentions[&buffer.id()], Vec::new(), self.steps.len());
+        let spreading = (0..len).flat_map(|gap| [near + gap, near.wrapping_sub(gap + 1)]).filter(|&at| at < len);
+        for at in spreading {
+            let count = self.steps[at].operands().filter(|operand| operand.is(buffer)).count();
+            users.extend((count > 0).then_some(at));
+            unseen -= count;
             if unseen == 0 {
                 break;
             }
         }
+        users.sort_unstable();
+        users
+    }
+
+    /// The steps that read a temporary, if step `writer` alone writes it, and does so before them all.
+    pub fn readers(&self, buffer: &Storage, writer: usize) -> Option<Vec<usize>> {
+        self.temporary_bytes(buffer)?;
+        let readers = Vec::from_iter(self.users(buffer, writer).into_iter().filter(|&at| at != writer));
         readers.iter().all(|&at| at > writer && !self.is_written(buffer, at..at + 1)).then_some(readers)
     }
 
@@ -72,8 +89,13 @@ impl Program {
         self.steps[among].iter().flat_map(|step| &step.outputs).any(|output| self.may_alias(output, buffer))
     }
 
+    /// Whether no step writes it.
+    pub fn is_constant(&self, buffer: &Storage) -> bool {
+        self.temporary_bytes(buffer).is_none() && !self.results.iter().any(|result| self.may_alias(result, buffer))
+    }
+
     pub fn is_used(&self, buffer: &Storage, among: Range<usize>) -> bool {
-        self.steps[among].iter().flat_map(Step::operands).any(|operand| self.may_alias(operand, buffer))
+        self.steps[among].iter().flat_map(|step| step.operands()).any(|operand| self.may_alias(operand, buffer))
     }
 
     /// Whether a step would do the same on the other side of those in `past`.
@@ -85,11 +107,18 @@ impl Program {
 
     /// Puts `step` in the place of step `at`, and drops the `others`.
     pub fn replace(&mut self, at: usize, step: Step, others: &[usize]) {
-        self.steps[at] = step;
-        let mut dropped: Vec<usize> = others.iter().copied().filter(|&place| place != at).collect();
-        dropped.sort_unstable();
-        dropped.dedup();
-        dropped.into_iter().rev().for_each(|place| drop(self.steps.remove(place)));
+        step.operands().for_each(|operand| *self.mentions.entry(operand.id()).or_default() += 1);
+        self.steps.push(Box::new(step));
+        let last = self.steps.len() - 1;
+        self.steps.swap(at, last);
+        let dropped: BTreeSet<usize> = others.iter().copied().filter(|&place| place != at).chain([last]).collect();
+        dropped.into_iter().rev().for_each(|place| self.remove(place));
+    }
+
+    pub fn remove(&mut self, at: usize) {
+        for operand in self.steps.remove(at).operands() {
+            self.mentions.entry(operand.id()).and_modify(|count| *count -= 1);
+        }
     }
 
     /// The caller's own memory may have been wrapped twice.

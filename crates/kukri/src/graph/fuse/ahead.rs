@@ -15,7 +15,7 @@ pub(super) fn look_ahead(program: &mut Program) {
     for pair in places.windows(2) {
         let [step, next] = [pair[0], pair[1]].map(|at| &program.steps[at]);
         let [op, next_op] = [step, next].map(|step| products(step).expect("the step is products").members[0]);
-        let would_stay = !program.steps[pair[0]..pair[1]].iter().any(floods_l2);
+        let would_stay = !program.steps[pair[0]..pair[1]].iter().any(|step| floods_l2(step));
         if op.is_plain() && next_op.is_plain() && op.m() <= AHEAD_TOKENS && would_stay {
             let weights = (0..next.outputs.len()).map(|member| Products::operands(next, member).weight);
             let weights = weights.chain(&next.inputs[Products::UP]).cloned().collect();

@@ -56,7 +56,7 @@ impl Pair {
 /// A bias, an activation or a residual.
 pub(super) fn into_product(program: &mut Program, at: usize) -> Option<()> {
     let (source, step) = Pair::ending_at(program, at).into_iter().find_map(|pair| {
-        let (map, mut step) = (&program.steps[at], program.steps[pair.source].clone());
+        let (map, mut step) = (&program.steps[at], Step::clone(&program.steps[pair.source]));
         let Op::Linear(op) = &mut step.op else { return None };
         let (other, y) = pair.views(op.y).filter(|_| op.is_plain() && op.residual.is_none())?;
         let is_bare = op.options.activation.is_none();
@@ -81,7 +81,7 @@ pub(super) fn into_product(program: &mut Program, at: usize) -> Option<()> {
 /// A weight, which ggml applies in a step of its own.
 pub(super) fn into_norm(program: &mut Program, at: usize) -> Option<()> {
     let (source, step) = Pair::ending_at(program, at).into_iter().find_map(|pair| {
-        let (map, mut step) = (&program.steps[at], program.steps[pair.source].clone());
+        let (map, mut step) = (&program.steps[at], Step::clone(&program.steps[pair.source]));
         let Op::Layer(norm @ LayerOp { kind: Kind::Reduce(Reduction::Norm(_), _), .. }) = &mut step.op else {
             return None;
         };

@@ -62,7 +62,7 @@ impl Unit {
 pub(super) fn gate(program: &mut Program, at: usize) -> Option<()> {
     let unit = Unit::at(program, at)?;
     let sources = [program.sole_source(&unit.gate, at)?, program.sole_source(&unit.up, at)?];
-    let [gate, up] = sources.map(|source| &program.steps[source]);
+    let [gate, up] = sources.map(|source| &*program.steps[source]);
     let (Products { members, gate: None, .. }, Products { members: others, gate: None, .. }) =
         (products(gate)?, products(up)?)
     else {
@@ -95,8 +95,9 @@ pub(super) fn siblings(program: &mut Program, at: usize) -> Option<()> {
     };
     let own = tokens(&program.steps[at]).filter(|_| program.steps[at].outputs.len() < MAX_MEMBERS)?;
     let is_sibling = |&later: &usize| tokens(&program.steps[later]) == Some(own) && program.can_move(later, at..later);
-    let later = (at + 1..program.steps.len()).find(is_sibling)?;
-    let (mut step, sibling) = (program.steps[at].clone(), &program.steps[later]);
+    let users = program.users(Products::operands(&program.steps[at], 0).x, at);
+    let later = users.into_iter().filter(|&later| later > at).find(is_sibling)?;
+    let (mut step, sibling) = (Step::clone(&program.steps[at]), &program.steps[later]);
     products_mut(&mut step).members.extend(&products(sibling)?.members);
     step.inputs.extend_from_slice(&sibling.inputs[Products::MEMBERS..]);
     step.outputs.extend_from_slice(&sibling.outputs);
@@ -125,7 +126,7 @@ pub(super) fn norm_as_prologue(program: &mut Program, at: usize) -> Option<()> {
     let are_dense = rows(x)?.has_layout_of(&dense(x.offset)) && rows(norm.y)?.has_layout_of(&dense(0));
     let is_one_row = weight.column_stride == 1 && weight.strides.iter().all(|&stride| stride == 0);
     let buffers = [0, 1].map(|slot| step.input(slot).clone());
-    if !are_dense || !is_one_row || k > MAX_NORM_COLUMNS || program.is_written(&buffers[1], 0..program.steps.len()) {
+    if !are_dense || !is_one_row || k > MAX_NORM_COLUMNS || !program.is_constant(&buffers[1]) {
         return None;
     }
     let fits = |op: &LinearOp| {
@@ -153,7 +154,7 @@ fn into_readers(
         return None;
     }
     let changed = |&reader: &usize| {
-        let mut step = program.steps[reader].clone();
+        let mut step = Step::clone(&program.steps[reader]);
         let old = products(&step).filter(|products| products.prologue == Prologue::None)?;
         let members = old.members.iter().map(|op| Some(LinearOp { x: fits(op)?, ..*op })).collect::<Option<_>>()?;
         let reads = step.inputs.iter().flatten().filter(|input| input.is(&between)).count();
@@ -166,8 +167,8 @@ fn into_readers(
         Some((reader, step))
     };
     for (reader, step) in readers.iter().map(changed).collect::<Option<Vec<_>>>()? {
-        program.steps[reader] = step;
+        program.replace(reader, step, &[]);
     }
-    program.steps.remove(at);
+    program.remove(at);
     Some(())
 }

@@ -26,14 +26,16 @@ fn chain_at(program: &Program, at: usize) -> Option<Vec<usize>> {
         let uses = [from, to].map(|at| steps[at].operands().filter(|operand| operand.is(between)).count());
         uses == [1, 1] && steps[to].input(0).is(between) && program.sole_source(between, to) == Some(from)
     };
-    let norm = (0..at).rfind(|&from| is_rope(step) && is_norm(&steps[from]) && feeds(from, at));
-    let scatter = (at + 1..steps.len()).find(|&to| is_rope(step) && is_scatter(&steps[to]) && feeds(at, to));
+    let norm = is_rope(step).then(|| program.sole_source(step.input(0), at)).flatten();
+    let norm = norm.filter(|&from| is_norm(&steps[from]) && feeds(from, at));
+    let scatter = is_rope(step).then(|| program.readers(&step.outputs[0], at)?.pop()).flatten();
+    let scatter = scatter.filter(|&to| is_scatter(&steps[to]) && feeds(at, to));
     let choices = [[norm, scatter], [norm, None], [None, scatter], [None, None]];
     choices.into_iter().map(|[norm, scatter]| Vec::from_iter(norm.into_iter().chain([at]).chain(scatter))).find(
         |places| {
             let (last, earlier) = places.split_last().expect("it has the step itself");
             let overwrites = earlier.iter().any(|&at| program.is_used(&steps[*last].outputs[0], at..at + 1));
-            !overwrites && step.device.0.fuses_chain(&Vec::from_iter(places.iter().map(|&at| &steps[at])))
+            !overwrites && step.device.0.fuses_chain(&Vec::from_iter(places.iter().map(|&at| &*steps[at])))
         },
     )
 }
@@ -66,7 +68,7 @@ pub(super) fn chains(program: &mut Program, at: usize) -> Option<()> {
         return None;
     }
     let chains: Vec<Vec<Step>> =
-        chains.iter().map(|chain| chain.iter().map(|&at| program.steps[at].clone()).collect()).collect();
+        chains.iter().map(|chain| chain.iter().map(|&at| Step::clone(&program.steps[at])).collect()).collect();
     // All but a chain's first step read a buffer that no longer exists.
     let inputs =
         chains.iter().flat_map(|chain| chain.iter().enumerate().flat_map(|(index, step)| &step.inputs[index.min(1)..]));
