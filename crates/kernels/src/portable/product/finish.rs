@@ -1,6 +1,7 @@
 //! Adds the slices' sums in a fixed order, and writes them after the epilogue.
 
 use super::kernel::Work;
+use super::plan::Tile;
 use super::stage::{RESIDUAL, SCALE, Y};
 use crate::arguments::{Argument, arguments};
 use crate::compile::slice;
@@ -83,9 +84,15 @@ pub(super) fn finish(
     let (tile, rows, epilogue, target) = comptime![(work.tile, work.tile.rows(), work.part.epilogue, work.target)];
     sync_cube();
     let count = min(work.slots - first_token, comptime![tile.piece()]) * rows;
-    for index in range_stepped(UNIT_POS, count, comptime![tile.threads()]) {
-        let (slot, row) = (work.first_slot + first_token + index / rows, work.first_row + index % rows);
-        if row < work.rows {
+    let (threads, turns) = comptime![(tile.threads(), turns(tile))];
+    for first in range_stepped(UNIT_POS, count, comptime![turns * threads]) {
+        // A store would hold back the loads after it, so some results are made before any is written.
+        let (mut values, mut places) = (Sequence::<f32>::new(), Sequence::<u32>::new());
+        #[unroll]
+        for turn in 0..turns {
+            let index = min(first + comptime![turn * threads], count - 1);
+            let (slot, row) = (work.first_slot + first_token + index / rows, work.first_row + index % rows);
+            let row = min(row, work.rows - 1);
             // A strip's even rows come first.
             let at = (index / STRIP * STRIP + index % 2 * 8 + index % STRIP / 2) as usize;
             let mut value = sums[at];
@@ -110,10 +117,22 @@ pub(super) fn finish(
                 let at = place(&output.residual_at, record.extract(RESIDUAL), slot, row, work);
                 value += read(&output.residual, at, comptime![epilogue.residual.unwrap()], target);
             }
-            let at = place(&output.y_at, record.extract(Y), slot, row, work);
-            output.y.write(at, select(work.chunks == 0, 0f32, value), target);
+            values.push(select(work.chunks == 0, 0f32, value));
+            places.push(place(&output.y_at, record.extract(Y), slot, row, work));
+        }
+        #[unroll]
+        for turn in 0..values.len() {
+            let index = first + comptime![turn as u32 * threads];
+            if index < count && work.first_row + index % rows < work.rows {
+                output.y.write(places[turn], values[turn], target);
+            }
         }
     }
+}
+
+/// The results that a thread makes at once.
+fn turns(tile: Tile) -> u32 {
+    tile.side().map_or(1, |side| (side * tile.rows() / tile.threads()).clamp(1, 8))
 }
 
 #[cube]

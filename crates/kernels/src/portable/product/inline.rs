@@ -84,7 +84,7 @@ pub(super) fn multiply<C: Scalar, N: Size>(
         let mut factors = Sequence::<Factors>::new();
         #[unroll]
         for strip in 0..held.len() {
-            factors.push(held.index_mut(strip).factors(packed, chunk, work));
+            factors.push(held.index_mut(strip).factors(packed, chunk, work, true));
         }
         sync_crew(tile);
         #[unroll]

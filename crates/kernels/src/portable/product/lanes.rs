@@ -39,7 +39,7 @@ pub(super) fn multiply<C: Scalar, N: Size>(
             let mut factors = Sequence::<Factors>::new();
             #[unroll]
             for strip in 0..held.len() {
-                factors.push(held.index_mut(strip).factors(packed, chunk, work));
+                factors.push(held.index_mut(strip).factors(packed, chunk, work, true));
             }
             #[unroll]
             for quarter in 0..4u32 {
@@ -124,7 +124,9 @@ fn add_quarter<C: Scalar, N: Size>(
 ) {
     let (tile, rows) = comptime![(work.tile, 2 * work.tile.strips as usize)];
     if comptime![tile.shares_tokens] {
-        ahead.share(&mut room.tokens, staged, quarter, work);
+        sync_cube();
+        ahead.pass(&mut room.tokens, staged, quarter, work, 0u32);
+        sync_cube();
     }
     let first = if comptime![tile.shares_tokens] {
         (UNIT_POS % 4 * 4) as usize

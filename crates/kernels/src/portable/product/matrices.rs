@@ -1,5 +1,7 @@
 //! The main loop on cooperative matrices, whose layout is the driver's secret. So a crew decodes each quarter of its
 //! strips into shared memory of its own, and loads it from there.
+//!
+//! On NVIDIA's driver a wait for one load waits for all. So weights are asked for only once the tokens have come.
 
 use super::finish::{Output, finish};
 use super::kernel::{Room, Work, sync_crew};
@@ -19,10 +21,10 @@ fn counts(tile: Tile) -> (usize, usize) {
     ((tile.strips * STRIP / tile.piece()) as usize, (tile.tokens / tile.piece()) as usize)
 }
 
-/// The steps of a quarter whose tokens are asked for before its weights are decoded, which hides their way from memory.
-fn early_steps(tile: Tile) -> usize {
-    const MATRICES: usize = 8;
-    if tile.shares_tokens || tile.piece() < 16 { 0 } else { (MATRICES / counts(tile).1).min(4) }
+/// The quarters whose tokens a crew loads at once, before it decodes their weights. With none, it loads them as it goes.
+fn early_quarters(tile: Tile) -> u32 {
+    const MATRICES: u32 = 16;
+    if tile.shares_tokens || tile.piece() < 16 { 0 } else { MATRICES / 4 / counts(tile).1 as u32 }
 }
 
 #[cube]
@@ -36,6 +38,7 @@ pub(super) fn multiply<C: Scalar, N: Size>(
 ) {
     let (tile, side) = comptime![(work.tile, work.tile.piece() as usize)];
     let (bands, pieces) = comptime![counts(tile)];
+    let span = comptime![early_quarters(tile)];
     let mut sums = Sequence::<Matrix<f32>>::new();
     #[unroll]
     for _ in 0..comptime![bands * pieces] {
@@ -45,40 +48,49 @@ pub(super) fn multiply<C: Scalar, N: Size>(
     let mut ahead = Ahead::<C, N>::new(staged, work);
     let mut held = hold(packed, work);
     for chunk in range_stepped(work.slice, work.chunks, comptime![tile.slices]) {
-        let mut factors = Sequence::<Factors>::new();
-        #[unroll]
-        for strip in 0..held.len() {
-            factors.push(held.index_mut(strip).factors(packed, chunk, work));
-        }
+        let (mut factors, mut early) = (Sequence::<Factors>::new(), Sequence::<Sequence<Matrix<f16>>>::new());
         #[unroll]
         for quarter in 0..4u32 {
-            let mut early = Sequence::<Sequence<Matrix<f16>>>::new();
+            let buffer = comptime![quarter % tile.token_buffers() * tile.tokens * tile.pitch()];
             #[unroll]
-            for step in 0..comptime![early_steps(tile) as u32] {
-                early.push(tokens_of::<C, N>(staged, &*room, 4 * chunk + quarter, 2 * step, work));
+            for step in 0..comptime![if quarter.is_multiple_of(span.max(1)) { 4 * span } else { 0 }] {
+                let (at, cell) = (4 * chunk + comptime![quarter + step / 4], comptime![step % 4 * 2].runtime());
+                early.push(tokens_of::<C, N>(staged, &*room, at, cell, work, 0u32));
             }
-            sync_crew(tile);
+            sync_if(comptime![tile.shares_tokens && tile.token_buffers() == 1], tile);
+            if comptime![tile.shares_tokens] {
+                ahead.pass(&mut room.tokens, staged, 4 * chunk + quarter, work, buffer);
+            }
             #[unroll]
-            for strip in 0..factors.len() {
+            for strip in 0..held.len() {
+                if comptime![quarter == 0] {
+                    factors.push(held.index_mut(strip).factors(packed, chunk, work, comptime![span == 0]));
+                }
                 let pairs = held.index_mut(strip).quarter(packed, &factors[strip], chunk, work, quarter);
                 let first = own + (work.strip + comptime![strip as u32]) * comptime![STRIP * tile.pitch()];
                 store_strip::<C, N>(&mut room.weights, first, &pairs, tile);
             }
-            if comptime![tile.shares_tokens] {
-                ahead.share(&mut room.tokens, staged, 4 * chunk + quarter, work);
+            sync_if(comptime![tile.shares_tokens], tile);
+            if comptime![span > 0] {
+                #[unroll]
+                for step in 0..4u32 {
+                    let tokens = &early[comptime![(4 * quarter + step) as usize]];
+                    add_step::<C, N>(&sums, tokens, &*room, own + comptime![2 * step], tile);
+                }
             } else {
-                sync_crew(tile);
+                // Small matrices would make too long a program.
+                #[unroll(comptime![side == 16])]
+                for step in 0..comptime![QUARTER / side as u32] {
+                    let cell = step * comptime![side as u32 / 8];
+                    let tokens = tokens_of::<C, N>(staged, &*room, 4 * chunk + quarter, cell, work, buffer);
+                    add_step::<C, N>(&sums, &tokens, &*room, own + cell, tile);
+                }
             }
-            #[unroll]
-            for step in 0..early.len() {
-                add_step::<C, N>(&sums, &early[step], &*room, own + comptime![2 * step as u32], tile);
-            }
-            // Small matrices would make too long a program.
-            #[unroll(comptime![side == 16])]
-            for step in comptime![early_steps(tile) as u32]..comptime![QUARTER / side as u32] {
-                let cell = step * comptime![side as u32 / 8];
-                let tokens = tokens_of::<C, N>(staged, &*room, 4 * chunk + quarter, cell, work);
-                add_step::<C, N>(&sums, &tokens, &*room, own + cell, tile);
+            if comptime![quarter + span == 4] {
+                #[unroll]
+                for strip in 0..held.len() {
+                    held.index_mut(strip).advance(packed, chunk, work);
+                }
             }
         }
     }
@@ -99,6 +111,16 @@ pub(super) fn multiply<C: Scalar, N: Size>(
         }
         finish(&room.sums, records, output, exponent, piece * comptime![side as u32], work);
         sync_cube();
+    }
+}
+
+/// Waits for the whole block, or else for the crew.
+#[cube]
+fn sync_if(#[comptime] is_of_block: bool, #[comptime] tile: Tile) {
+    if comptime![is_of_block] {
+        sync_cube();
+    } else {
+        sync_crew(tile);
     }
 }
 
@@ -123,7 +145,7 @@ fn store_strip<C: Scalar, N: Size>(
     }
 }
 
-/// One side's worth of K, from a `cell` of the quarter on.
+/// One side's worth of K, from a `cell` of the quarter on. Shared tokens start at cell `buffer`.
 #[cube]
 fn tokens_of<C: Scalar, N: Size>(
     staged: &Staged<C, N>,
@@ -131,6 +153,7 @@ fn tokens_of<C: Scalar, N: Size>(
     quarter: u32,
     cell: u32,
     work: &Work,
+    #[comptime] buffer: u32,
 ) -> Sequence<Matrix<f16>> {
     let (tile, side, pitch) = comptime![(work.tile, work.tile.piece(), work.tile.pitch())];
     let mut pieces = Sequence::<Matrix<f16>>::new();
@@ -138,7 +161,8 @@ fn tokens_of<C: Scalar, N: Size>(
     for piece in 0..comptime![counts(tile).1] {
         let token = comptime![piece as u32 * side];
         pieces.push(if comptime![tile.shares_tokens] {
-            load_matrix::<C, N>(&room.tokens, cell + comptime![token * pitch], pitch, MatrixIdent::A, true, side)
+            let first = cell + comptime![buffer + token * pitch];
+            load_matrix::<C, N>(&room.tokens, first, pitch, MatrixIdent::A, true, side)
         } else {
             let first = staged.at(quarter, token, cell, work) as u32;
             load_matrix::<C, N>(&staged.runs, first, 2u32, MatrixIdent::A, true, side)

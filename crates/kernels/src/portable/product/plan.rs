@@ -11,6 +11,8 @@ pub(super) const TEAM: u32 = 32;
 /// The most that a lane adds up by itself.
 const LANE_TOKENS: u32 = 16;
 const SHORT_TOKENS: u32 = 32;
+/// The most that shared memory has room to hold twice.
+const TWICE_HELD_TOKENS: u32 = 64;
 /// A thread's sums, and its words of weights, beyond which it would spill.
 const MOST_SUMS: u32 = 128;
 const MOST_WORDS: u32 = 112;
@@ -118,9 +120,14 @@ impl Tile {
         self.side().map_or(1, |_| self.crews() * self.strips * STRIP * self.pitch())
     }
 
+    /// For shared tokens. A second saves a barrier in each quarter.
+    pub(super) fn token_buffers(self) -> u32 {
+        if self.side().is_some() && self.tokens <= TWICE_HELD_TOKENS { 2 } else { 1 }
+    }
+
     pub(super) fn token_cells(self) -> u32 {
         match self {
-            Tile { shares_tokens: true, .. } => self.tokens * self.pitch(),
+            Tile { shares_tokens: true, .. } => self.token_buffers() * self.tokens * self.pitch(),
             _ if self.is_inline() => self.crews() * self.tokens * 4 * self.quarter_cells(),
             _ => 1,
         }

@@ -39,18 +39,23 @@ impl<C: Scalar, N: Size> Ahead<C, N> {
         ahead
     }
 
-    /// Brings a quarter into shared memory, between two of the block's barriers.
-    pub fn share(&mut self, shared: &mut Shared<[Vector<C, N>]>, staged: &Staged<C, N>, quarter: u32, work: &Work) {
+    /// Brings a quarter into a buffer that starts at cell `first`, and asks for the next. Barriers are the caller's.
+    pub fn pass(
+        &mut self,
+        shared: &mut Shared<[Vector<C, N>]>,
+        staged: &Staged<C, N>,
+        quarter: u32,
+        work: &Work,
+        #[comptime] first: u32,
+    ) {
         let (tile, cells) = comptime![(work.tile, work.tile.quarter_cells())];
-        sync_cube();
         #[unroll]
         for turn in 0..comptime![turns(tile)] {
             let index = own_cell(turn, tile);
-            shared[(index / cells * comptime![tile.pitch()] + index % cells) as usize] =
+            shared[(index / cells * comptime![tile.pitch()] + index % cells + first) as usize] =
                 self.cells[comptime![turn as usize]];
         }
         self.load(staged, min(quarter + 1, 4 * work.chunks - 1), work);
-        sync_cube();
     }
 
     fn load(&mut self, staged: &Staged<C, N>, quarter: u32, work: &Work) {

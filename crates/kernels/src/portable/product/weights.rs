@@ -155,16 +155,24 @@ impl Held {
         }
     }
 
-    /// Starts on a chunk.
-    pub fn factors(&mut self, packed: &Packed, chunk: u32, work: &Work) -> Factors {
-        let (decoder, next) = (comptime![self.decoder], chunk + comptime![work.tile.slices]);
+    /// Asks for the tile after this chunk's.
+    pub fn advance(&mut self, packed: &Packed, chunk: u32, work: &Work) {
+        let next = chunk + comptime![work.tile.slices];
+        if next < work.chunks {
+            self.fetch(packed, next, work, comptime![work.tile.holds_two()]);
+        }
+    }
+
+    /// Starts on a chunk. Unless it `advances`, the caller does so before the next.
+    pub fn factors(&mut self, packed: &Packed, chunk: u32, work: &Work, #[comptime] advances: bool) -> Factors {
+        let decoder = comptime![self.decoder];
         let (layout, holds_two) = comptime![(decoder.layout, work.tile.holds_two())];
         let header = take(&self.header, 0usize, comptime![header_words(layout)]);
         if comptime![holds_two && held_words(layout) > 0] {
             put(&mut self.present, 0usize, &take(&self.codes, 0usize, comptime![4 * layout.code_words() as usize]));
         }
-        if next < work.chunks {
-            self.fetch(packed, next, work, holds_two);
+        if comptime![advances] {
+            self.advance(packed, chunk, work);
         }
         factors_of(aligned(&header, comptime![loads_of(&layout.header_streams())]), 0u32, self.gain, decoder)
     }
