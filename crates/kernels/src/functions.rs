@@ -1,6 +1,7 @@
 //! Small functions that kernels of every family share.
 
 use crate::Target;
+use crate::target::as_computed;
 use crate::target::math::{exp, logistic_base_2, reciprocal};
 use cubecl::prelude::*;
 use kukri_ops::Activation;
@@ -17,7 +18,7 @@ pub fn activate(x: f32, #[comptime] activation: Activation, #[comptime] target: 
         }
         x * logistic_base_2(x * slope, target)
     } else {
-        select(x < 0.0, 0f32, x)
+        select(x < 0.0, 0f32, as_computed(x, target))
     }
 }
 

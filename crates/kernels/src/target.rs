@@ -142,7 +142,8 @@ pub fn rounded_product(a: f32, b: f32, #[comptime] target: Target) -> f32 {
     if comptime![target == Target::Cuda] { ptx::rounded_product(a, b) } else { as_computed(a * b, target) }
 }
 
-/// Hides a value's origin from a portable driver, which may otherwise rearrange the arithmetic around it.
+/// Hides a value's origin from a portable driver, which may otherwise rearrange the arithmetic around it. It also
+/// makes a comparison and a choice into a minimum or a maximum, which drops a NaN and prefers one sign of zero.
 #[cube]
 pub fn as_computed(value: f32, #[comptime] target: Target) -> f32 {
     // No grid has a third side, but no compiler knows that.
@@ -171,6 +172,8 @@ pub fn rounded_quotient(a: f32, b: f32, #[comptime] target: Target) -> f32 {
     if comptime![target == Target::Cuda] {
         a / b
     } else {
+        // A driver would move a factor out of the divisor, and the rest may be too large to invert.
+        let b = as_computed(b, target);
         let near = as_computed(a / b, target);
         let excess = rounded_product(product_less(near, b, a, target), 1f32 / b, target);
         let is_small = u32::reinterpret(excess) & 0x7fff_ffff < comptime![f32::INFINITY.to_bits()];

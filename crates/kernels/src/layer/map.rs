@@ -8,7 +8,7 @@ use crate::functions::unary;
 use crate::target::block_index;
 use crate::target::math::quotient;
 use crate::target::memory::{Count, take_turn};
-use crate::target::rounded_product;
+use crate::target::{as_computed, rounded_product};
 use crate::{Launch, Target};
 use cubecl::prelude::*;
 use kukri_ops::layer::{AXES, Binary, Expression, INPUTS, Kind, Operand, Program, Step};
@@ -229,7 +229,7 @@ fn binary(a: f32, b: f32, #[comptime] operation: Binary, #[comptime] target: Tar
         // Fusing it with a sum would make the bits depend on the kernel.
         Binary::Mul => rounded_product(a, b, target),
         Binary::Div => quotient(a, b, target),
-        Binary::Min => select(b < a, b, a),
-        Binary::Max => select(b > a, b, a),
+        Binary::Min => select(b < a, b, as_computed(a, target)),
+        Binary::Max => select(b > a, b, as_computed(a, target)),
     }
 }

@@ -4,6 +4,7 @@ use super::decode::{code_pair, dense_weight, factor, holder, to_float, trit_pair
 use super::grid::{entry_word, grid_pair, nudge, sign_pair};
 use super::{Layout, Order, Stream};
 use crate::Target;
+use crate::target::as_computed;
 use cubecl::prelude::*;
 
 #[cube]
@@ -125,7 +126,7 @@ fn scale_values(
                 weight *= scale;
             }
             if comptime![description.offset.is_some()] {
-                weight += factor(header, 1f32, true, row, group, layout, target);
+                weight = as_computed(weight, target) + factor(header, 1f32, true, row, group, layout, target);
             }
             weights[comptime![(2 * pair + half) as usize]] = weight;
         }

@@ -6,7 +6,7 @@
 use super::levels::{Levels, has_levels};
 use crate::Target;
 use crate::target::math::max_or_nan;
-use crate::target::{rounded_product, rounded_quotient, widen};
+use crate::target::{as_computed, rounded_product, rounded_quotient, widen};
 use cubecl::prelude::*;
 use kukri_formats::description::{Coding, Integer};
 use kukri_formats::{DType, Format};
@@ -44,15 +44,16 @@ pub fn encode_block(
         let least = comptime![-description.code.bias() as f32];
         let top = comptime![(1u32 << description.code.bits()) - 1];
         if comptime![has_levels(format)] {
-            scale_bits = narrow(levels.search(values, first_with(values, Extreme::Magnitude), target));
+            scale_bits = narrow(levels.search(values, first_with(values, Extreme::Magnitude, target), target));
             let cells_per_value = 2f32 * inverse(widen(scale_bits, DType::F16, target), target);
             #[unroll]
             for i in 0..BLOCK {
                 place_code(&mut words, levels.code(rounded_product(values[i], cells_per_value, target)), i, format);
             }
         } else if comptime![description.offset.is_some()] {
-            let low = first_with(values, Extreme::Least);
-            let scale = rounded_quotient(first_with(values, Extreme::Greatest) - low, comptime![top as f32], target);
+            let low = first_with(values, Extreme::Least, target);
+            let scale =
+                rounded_quotient(first_with(values, Extreme::Greatest, target) - low, comptime![top as f32], target);
             let per_scale = inverse(scale, target);
             // With an infinite scale a difference may overflow, and its product would be NaN.
             let base = select(per_scale == 0f32, 0f32, low);
@@ -76,7 +77,7 @@ pub fn encode_block(
             }
             scale_bits = narrow(scale);
         } else {
-            let scale = first_with(values, Extreme::Magnitude) / least;
+            let scale = first_with(values, Extreme::Magnitude, target) / least;
             let per_scale = inverse(scale, target);
             #[unroll]
             for i in 0..BLOCK {
@@ -135,7 +136,7 @@ enum Extreme {
 
 /// The first value with that extreme, by a tournament: five dependent steps, where a scan has 31.
 #[cube]
-fn first_with(values: &Sequence<f32>, #[comptime] extreme: Extreme) -> f32 {
+fn first_with(values: &Sequence<f32>, #[comptime] extreme: Extreme, #[comptime] target: Target) -> f32 {
     let mut field = Array::<f32>::new(BLOCK);
     #[unroll]
     for i in 0..BLOCK {
@@ -153,7 +154,7 @@ fn first_with(values: &Sequence<f32>, #[comptime] extreme: Extreme) -> f32 {
             } else {
                 f32::abs(later) > f32::abs(earlier)
             };
-            field[i] = select(later_wins, later, earlier);
+            field[i] = select(later_wins, as_computed(later, target), earlier);
         }
     }
     field[0]

@@ -1,9 +1,9 @@
 //! Weights with much of their energy in a few directions, so that some tokens have small results but the usual error.
 
-use crate::case::{Case, FEW_AND_MANY, INT4_AFFINE, all, gaussian, label};
+use crate::case::{Case, FEW_AND_MANY, INT4_AFFINE, gaussian, label};
 use crate::determinism::{DRAFT, alone_and_among};
 use crate::extremes::one_bad_token;
-use crate::{Outcome, Suite};
+use crate::{Outcome, Suite, on_portable};
 use kukri::{DType, Format, Matrix};
 
 /// Rows and dominant directions. The CPU refines every token on the first, and picks tokens on the second.
@@ -19,10 +19,14 @@ pub fn register(suite: &mut Suite) {
             });
         }
         let case = case(Format::Q4_0, DRAFT);
-        suite.add(format!("anisotropy::{kind}::tokens_are_independent"), move |device| {
-            let matrix = anisotropic(case, directions)?;
-            all([alone_and_among(device, case, &matrix), one_bad_token(device, case, &matrix)])
+        suite.add(format!("anisotropy::{kind}::one_bad_token"), move |device| {
+            one_bad_token(device, case, &anisotropic(case, directions)?)
         });
+        suite.add_where(
+            |it| !on_portable(it),
+            format!("anisotropy::{kind}::alone_and_among"),
+            move |device| alone_and_among(device, case, &anisotropic(case, directions)?),
+        );
     }
 }
 

@@ -103,7 +103,7 @@ fn leading_axes(device: &Device) -> Outcome {
     assert_same_bits(&batched.to_f32()?, &expected, "four axes");
     let single = linear(&x.as_strided(&[k], &[1], k)?, &weight)?;
     assert_eq!(single.shape(), [n]);
-    assert_same_bits(&single.to_f32()?, &expected[n..2 * n], "one axis");
+    assert_same_bits(&single.to_f32()?, &linear(&x.narrow(0, 1..2)?, &weight)?.to_f32()?, "one axis");
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use crate::layer::operands::Operands;
 use crate::layer::share::Share;
 use crate::target::math::{exp, inverse_root};
 use crate::target::memory::load_if;
-use crate::target::{Target, rounded_product};
+use crate::target::{Target, as_computed, rounded_product};
 use cubecl::prelude::*;
 use kukri_ops::layer::{NormKind, Reduction};
 
@@ -102,10 +102,14 @@ pub fn normed(
         for index in 0..terms.len() {
             centred.push(terms[index] - rest);
         }
-        scaled(&centred, inverse_root(select(variance < 0f32, 0f32, variance) + arguments.number, target), target)
+        scaled(
+            &centred,
+            inverse_root(select(variance < 0f32, 0f32, as_computed(variance, target)) + arguments.number, target),
+            target,
+        )
     } else if comptime![kernel.reduction == Reduction::Norm(NormKind::L2)] {
         let scale = inverse_root(squares, target);
-        scaled(terms, select(scale > arguments.number, arguments.number, scale), target)
+        scaled(terms, select(scale > arguments.number, arguments.number, as_computed(scale, target)), target)
     } else {
         scaled(terms, rms_scale(squares, arguments.per_column, arguments.number, target), target)
     }
