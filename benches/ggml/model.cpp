@@ -23,6 +23,12 @@
 
 // ggml captures a CUDA graph on its second run.
 constexpr int WARM_UP_RUNS = ON_CPU ? 1 : 3;
+#ifdef VULKAN_PEER
+// Without CUDA a GPU lowers its clocks when it is idle.
+constexpr int64_t WAKING_US = 1'000'000;
+#else
+constexpr int64_t WAKING_US = 0;
+#endif
 // A CPU takes minutes over a long prompt, so its cache is filled with copies of this many tokens.
 constexpr int FILLER = 32;
 
@@ -159,7 +165,8 @@ static double median_ms(llama_model *model, const Test &test) {
         sequence.fill(test.depth, slot);
     const int step = test.kind == "decode" ? 1 : test.tokens;
     std::vector<double> times;
-    for (int run = -WARM_UP_RUNS; run < test.repetitions; run++) {
+    const int64_t awake = ggml_time_us() + WAKING_US;
+    for (int run = -WARM_UP_RUNS; run < test.repetitions; run += run != -1 || ggml_time_us() >= awake) {
         std::vector<llama_token> tokens = sequence.draw(run < 0 ? step : test.tokens);
         sequence.truncate(test.depth);
         const int64_t start = ggml_time_us();

@@ -16,6 +16,7 @@ pub struct Stand<'a> {
     depth: usize,
     vocabulary: u32,
     rng: SmallRng,
+    warm_up: Duration,
 }
 
 /// In seconds.
@@ -30,7 +31,8 @@ impl<'a> Stand<'a> {
     pub fn new(model: &'a Model, depth: usize, most_tokens: usize) -> Result<Stand<'a>> {
         let (session, vocabulary) =
             (Session::with_context(model, depth + most_tokens)?, model.config().vocabulary as u32);
-        let mut stand = Stand { session, depth, vocabulary, rng: SmallRng::seed_from_u64(0) };
+        let warm_up = model.device().portable_settings().map_or(WARM_UP, |_| kukri::portable::WAKING);
+        let mut stand = Stand { session, depth, vocabulary, rng: SmallRng::seed_from_u64(0), warm_up };
         if depth > 0 {
             let tokens = stand.tokens(depth);
             stand.session.feed(&tokens)?;
@@ -45,6 +47,7 @@ impl<'a> Stand<'a> {
         repetitions: usize,
         work: impl Fn(&mut Session, &[u32]) -> kukri_models::Result<()>,
     ) -> Result<Times> {
+        let warm_up = self.warm_up;
         let mut sample = |count| -> Result<Duration> {
             let tokens = self.tokens(count);
             self.session.truncate(self.depth);
@@ -54,7 +57,7 @@ impl<'a> Stand<'a> {
         };
         sample(warm_count)?;
         let start = Instant::now();
-        while start.elapsed() < WARM_UP && repetitions > 1 {
+        while start.elapsed() < warm_up && repetitions > 1 {
             sample(warm_count)?;
         }
         let mut times = (0..repetitions).map(|_| sample(count)).collect::<Result<Vec<_>>>()?;

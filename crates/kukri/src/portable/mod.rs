@@ -20,6 +20,10 @@ use crate::{Device, DeviceId, Result};
 use std::any::Any;
 use std::collections::{HashMap, hash_map::Entry};
 use std::sync::{Arc, LazyLock, Mutex};
+use std::time::Duration;
+
+/// A GPU lowers its clocks while kernels compile. Keep it at work for this long before timing it.
+pub const WAKING: Duration = Duration::from_secs(1);
 
 /// Each message is one line that names the cause and the cure.
 #[derive(Debug, thiserror::Error)]

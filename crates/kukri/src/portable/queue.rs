@@ -12,13 +12,17 @@ use kukri_kernels::Launch;
 use kukri_kernels::portable::{Gpu, Program};
 use std::cell::RefCell;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+/// A GPU that has been idle for this long may have lowered its clocks.
+const DOZING: Duration = Duration::from_millis(100);
 
 pub(super) struct Queue {
     pub id: DeviceId,
     pub client: Client,
     /// Whoever holds it may use the client, so that an operation's launches are neighbours, and can share this memory.
     scratch: Mutex<Option<Buffer>>,
+    last_timed: Mutex<Instant>,
 }
 
 struct Queued {
@@ -46,7 +50,7 @@ impl Queue {
         let stream = client.empty(1).stream;
         // SAFETY: every handle is made and used through this client, whichever thread calls.
         unsafe { client.set_stream(stream) };
-        Queue { id, client, scratch: Mutex::default() }
+        Queue { id, client, scratch: Mutex::default(), last_timed: Mutex::new(Instant::now()) }
     }
 
     /// Held by whoever queues anything.
@@ -148,10 +152,14 @@ impl Recording {
         Ok(())
     }
 
-    /// The device's time for each of some runs, after one that compiles.
+    /// The device's time for each of some runs, after one that compiles, and others that wake it.
     pub fn time(&self, samples: usize) -> Result<Vec<Duration>> {
         if self.graph.get().is_none() {
             self.replay()?;
+        }
+        let (waking, start) = (self.queue.last_timed.lock().unwrap().elapsed().min(super::WAKING), Instant::now());
+        while waking > DOZING && start.elapsed() < waking {
+            self.time_once()?;
         }
         (0..samples).map(|_| self.time_once()).collect()
     }
@@ -164,6 +172,8 @@ impl Recording {
         let window = queue.client.profile_start().map_err(|error| queue.failed(error))?;
         let queued = self.enqueue();
         let ticks = queue.client.profile_end(window).map_err(|error| queue.failed(error))?;
-        queued.map(|()| block_on(ticks.resolve()).map_or(Duration::ZERO, |ticks| ticks.duration()))
+        let time = queued.map(|()| block_on(ticks.resolve()).map_or(Duration::ZERO, |ticks| ticks.duration()));
+        *queue.last_timed.lock().unwrap() = Instant::now();
+        time
     }
 }
