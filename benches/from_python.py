@@ -34,6 +34,7 @@ FACTORS = {"q4_k": [5.3e-5, 4e-4], "q8_0": [3.9e-4]}
 SHAPES = [(3072, 3072), (12288, 3072), (4096, 14336)]
 TOKENS = [1, 4, 16, 64, 256, 1024, 4096]
 CELL_MS = 20
+RUST_TURNS = 3
 # A run has too few calls to fill the driver's queue, so the host never waits.
 HOST_CALLS, HOST_RUNS = 200, 30
 
@@ -115,14 +116,19 @@ def rust(binary: Path, scores: Scores) -> Lines:
     for raw in False, True:
         command = f"bench gemm -o json --type q4_k --shapes {n}x{k} --m 1,64,4096"
         flags = [*command.split(), "--duration", str(CELL_MS), *["--raw"] * raw]
-        rows = json.loads(subprocess.check_output([binary, *flags]))
         wrap: Any = kukri.Blocks if raw else kukri.Weight.from_ggml
         weights = [wrap(blocks, "q4_k") for blocks in cold_blocks("q4_k", n, k)]
-        for row in rows:
-            x, theirs = activations(row["m"], k), row["microseconds"]
-            own = graph_time([partial(kukri.linear, x, it) for it in weights], row["m"], n, k)
+        turns: dict[int, list[tuple[float, float]]] = {}
+        # At the card's power limit one turn differs from the next by several percent.
+        for _ in range(RUST_TURNS):
+            for row in json.loads(subprocess.check_output([binary, *flags])):
+                m, x = row["m"], activations(row["m"], k)
+                own = graph_time([partial(kukri.linear, x, it) for it in weights], m, n, k)
+                turns.setdefault(m, []).append((own, row["microseconds"]))
+        for m, pairs in turns.items():
+            own, theirs = map(statistics.median, zip(*pairs, strict=True))
             speeds.append(theirs / own)
-            yield ["raw" if raw else "packed", str(row["m"]), f"{own:.1f}", f"{theirs:.1f}"]
+            yield ["raw" if raw else "packed", str(m), f"{own:.1f}", f"{theirs:.1f}"]
     scores.append(["Kernels against Rust's, at worst", ratio(min(speeds)), "0.97x", "-"])
 
 
