@@ -38,6 +38,7 @@ PARTS = {
     "vulkan": Part("vulkan.py"),
     "cpu": Part("cpu.py --rows decode,verify,prompt,deep"),
     "cpu products": Part("cpu.py --rows products --rounds 7"),
+    "scaling": Part("scaling.py", ("kukri",)),
     "kernels": Part("compare.py", ("kukri", "folder"), is_summarized=True),
 }
 
