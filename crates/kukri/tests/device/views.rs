@@ -104,6 +104,10 @@ fn leading_axes(device: &Device) -> Outcome {
     let single = linear(&x.as_strided(&[k], &[1], k)?, &weight)?;
     assert_eq!(single.shape(), [n]);
     assert_same_bits(&single.to_f32()?, &linear(&x.narrow(0, 1..2)?, &weight)?.to_f32()?, "one axis");
+    // Metal and Vulkan do not promise the same bits in a batch.
+    if device.portable_settings().is_err() {
+        assert_same_bits(&single.to_f32()?, &expected[n..2 * n], "one axis, beside the batch");
+    }
     Ok(())
 }
 
