@@ -108,15 +108,19 @@ impl Program {
     /// Puts `step` in the place of step `at`, and drops the `others`.
     pub fn replace(&mut self, at: usize, step: Step, others: &[usize]) {
         step.operands().for_each(|operand| *self.mentions.entry(operand.id()).or_default() += 1);
-        self.steps.push(Box::new(step));
-        let last = self.steps.len() - 1;
-        self.steps.swap(at, last);
-        let dropped: BTreeSet<usize> = others.iter().copied().filter(|&place| place != at).chain([last]).collect();
+        let old = std::mem::replace(&mut *self.steps[at], step);
+        self.forget(&old);
+        let dropped: BTreeSet<usize> = others.iter().copied().filter(|&place| place != at).collect();
         dropped.into_iter().rev().for_each(|place| self.remove(place));
     }
 
     pub fn remove(&mut self, at: usize) {
-        for operand in self.steps.remove(at).operands() {
+        let step = self.steps.remove(at);
+        self.forget(&step);
+    }
+
+    fn forget(&mut self, step: &Step) {
+        for operand in step.operands() {
             self.mentions.entry(operand.id()).and_modify(|count| *count -= 1);
         }
     }

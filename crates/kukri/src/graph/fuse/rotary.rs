@@ -24,12 +24,12 @@ fn chain_at(program: &Program, at: usize) -> Option<Vec<usize>> {
     let feeds = |from: usize, to: usize| {
         let between = &steps[from].outputs[0];
         let uses = [from, to].map(|at| steps[at].operands().filter(|operand| operand.is(between)).count());
-        uses == [1, 1] && steps[to].input(0).is(between) && program.sole_source(between, to) == Some(from)
+        uses == [1, 1] && steps[to].input(0).is(between)
     };
     let norm = is_rope(step).then(|| program.sole_source(step.input(0), at)).flatten();
     let norm = norm.filter(|&from| is_norm(&steps[from]) && feeds(from, at));
-    let scatter = is_rope(step).then(|| program.readers(&step.outputs[0], at)?.pop()).flatten();
-    let scatter = scatter.filter(|&to| is_scatter(&steps[to]) && feeds(at, to));
+    let scatter = is_rope(step).then(|| program.readers(&step.outputs[0], at)?.try_into().ok()).flatten();
+    let scatter = scatter.map(|[to]: [usize; 1]| to).filter(|&to| is_scatter(&steps[to]) && feeds(at, to));
     let choices = [[norm, scatter], [norm, None], [None, scatter], [None, None]];
     choices.into_iter().map(|[norm, scatter]| Vec::from_iter(norm.into_iter().chain([at]).chain(scatter))).find(
         |places| {
