@@ -166,13 +166,14 @@ static double median_ms(llama_model *model, const Test &test) {
     const int step = test.kind == "decode" ? 1 : test.tokens;
     std::vector<double> times;
     const int64_t awake = ggml_time_us() + WAKING_US;
-    for (int run = -WARM_UP_RUNS; run < test.repetitions; run += run != -1 || ggml_time_us() >= awake) {
+    for (int run = -WARM_UP_RUNS; run < test.repetitions; run++) {
         std::vector<llama_token> tokens = sequence.draw(run < 0 ? step : test.tokens);
         sequence.truncate(test.depth);
         const int64_t start = ggml_time_us();
         for (size_t at = 0; at < tokens.size(); at += step)
             sequence.append(&tokens[at], step, test.kind == "verify" || has_slots, 0, has_slots);
         if (run >= 0) times.push_back((ggml_time_us() - start) / 1e3);
+        if (run == -1 && ggml_time_us() < awake) run--;  // The last warm-up run repeats.
     }
     sequence.likeliest();
     return median(times);

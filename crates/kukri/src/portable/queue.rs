@@ -158,7 +158,7 @@ impl Recording {
             self.replay()?;
         }
         let (waking, start) = (self.queue.last_timed.lock().unwrap().elapsed().min(super::WAKING), Instant::now());
-        while waking > DOZING && start.elapsed() < waking {
+        while waking > DOZING && !self.launches.is_empty() && start.elapsed() < waking {
             self.time_once()?;
         }
         (0..samples).map(|_| self.time_once()).collect()
